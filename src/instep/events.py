@@ -1,0 +1,72 @@
+"""What a run tells its reporters. Every strategy speaks in these."""
+
+import re
+from typing import Any
+
+import msgspec
+
+Record = dict[str, Any]  # One line of a JSONL file. `docs/files.md` lists the keys.
+
+DRIVER = "driver"
+PHASES = ("data", "forward", "backward", "reduce", "update")
+
+
+class Log(msgspec.Struct, frozen=True):
+    """A log record, a warning, a traceback or a printed line."""
+
+    level: str
+    message: str
+    logger: str = "instep"
+    worker: str = DRIVER
+    time: float | None = None  # Unix seconds. The reporter fills it in where the source did not.
+
+
+class Started(msgspec.Struct, frozen=True):
+    workers: int
+    device: str
+    parameters: int
+    step: int  # Above 0 when the run resumes.
+    steps: int
+
+
+class Stepped(msgspec.Struct, frozen=True):
+    record: Record
+
+
+class Evaluated(msgspec.Struct, frozen=True):
+    record: Record
+
+
+class Finished(msgspec.Struct, frozen=True):
+    step: int
+    digest: str
+    model_path: str | None
+
+
+Event = Log | Started | Stepped | Evaluated | Finished
+
+_OWN_KEYS = {"step", "time", "loss", "samples", "workers", "epoch", "weight", "seconds", "members"}
+_OWN_KEYS |= {"lr", "grad_norm", "loss_scale", "skipped"}
+
+
+def with_metrics(record: Record, metrics: dict[str, float]) -> Record:
+    """`record` and the user's metrics side by side. A name that a record may use gets a prefix."""
+    return record | {f"user_{k}" if k in _OWN_KEYS else k: v for k, v in metrics.items()}
+
+
+def user_metrics(record: Record) -> dict[str, float]:
+    return {key: value for key, value in record.items() if key not in _OWN_KEYS}
+
+
+def sendable(text: str, limit: int = 20_000) -> str:
+    """`text` as valid Unicode, which a file name need not be, with an overlong middle cut out."""
+    if len(text) > limit:
+        text = (
+            f"{text[: limit // 2]}\n[{len(text) - limit:,} characters cut]\n{text[-limit // 2 :]}"
+        )
+    return text.encode(errors="backslashreplace").decode()
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that it cannot drive a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda c: f"\\x{ord(c[0]):02x}", text)

@@ -1,0 +1,196 @@
+"""What to train. Importing this does not import torch, so the command line starts at once."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from instep.errors import JobError
+from instep.plan import Plan
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.optim import Optimizer
+
+_MOST_MICRO_BATCHES = 65_536  # The driver keeps a few words for each micro-batch of a step.
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A micro-batch's mean loss, what it is a mean over, and metrics to log with it.
+
+    The step's loss is `sum(mean * weight) / sum(weight)`, and each metric is averaged the same
+    way. `weight` defaults to the number of samples. A weight of 0 adds nothing, whatever `mean` is.
+
+        return instep.Loss(cross_entropy(logits, labels), weight=(labels != -100).sum())
+    """
+
+    mean: Tensor
+    weight: float | Tensor | None = None
+    metrics: Mapping[str, float | Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BatchLoss:
+    """A loss over the whole batch, such as a contrastive one, at a micro-batch's memory.
+
+    `embed(model, batch)` returns a tuple of tensors with a row per sample. `loss(model, *tensors)`
+    sees the rows of the whole global batch, in order, and returns a scalar or a `Loss`.
+    """
+
+    embed: Callable[[Any, Any], Any]
+    loss: Callable[..., Tensor | Loss]
+
+    def __post_init__(self) -> None:
+        _check_function("BatchLoss's embed", self.embed, "(model, batch) -> tensors")
+        _check_function("BatchLoss's loss", self.loss, "(model, *tensors) -> loss")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyStopping:
+    """Stop after `patience` evaluations in a row that fail to beat the best by `min_delta`."""
+
+    metric: str = "loss"
+    mode: Literal["min", "max"] = "min"
+    patience: int = 3
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        _check_choice("mode", self.mode, ("min", "max"))
+        object.__setattr__(self, "patience", whole_number("patience", self.patience))
+        if not isinstance(self.min_delta, numbers.Real) or not self.min_delta >= 0:
+            raise JobError(f"min_delta must be a number, 0 or more, not {self.min_delta!r}")
+        object.__setattr__(self, "min_delta", float(self.min_delta))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Job:
+    """A model, its data and how to train it, with no word on workers. See `docs/jobs.md`."""
+
+    model: Callable[[], Any]
+    optimizer: Callable[[Any], Optimizer]
+    data: Any
+    loss: Callable[[Any, Any], Tensor | Loss] | BatchLoss
+    batch_size: int
+    micro_batch_size: int
+    steps: int | None = None
+    epochs: int | None = None
+    seed: int = 0
+    shuffle: bool = True
+    collate: Callable[[list[Any]], Any] | None = None
+    loaders: int = 1
+    scheduler: Callable[[Any], Any] | None = None
+    clip_grad_norm: float | None = None
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    merge_buffer: Callable[[str, Tensor, list[Tensor]], Tensor] | None = None
+    eval_data: Any = None
+    eval_every: int | None = None
+    predict: Callable[[Any, Any], Any] | None = None
+    eval_metrics: Callable[[Any], Mapping[str, Any]] | None = None
+    early_stopping: EarlyStopping | None = None
+
+    def __post_init__(self) -> None:
+        self._check_functions()
+        self._check_numbers()
+        _check_data("data", self.data)
+        if self.eval_data is not None:
+            _check_data("eval_data", self.eval_data)
+        elif self.eval_every is not None:
+            raise JobError("eval_every needs eval_data")
+        if self.early_stopping is not None:
+            if not isinstance(self.early_stopping, EarlyStopping):
+                raise JobError("early_stopping must be an instep.EarlyStopping")
+            if self.eval_every is None:
+                raise JobError("early_stopping needs eval_data and eval_every")
+        micro_batches = plan_of(self).micro_batches("train", 1)
+        if micro_batches > _MOST_MICRO_BATCHES:
+            raise JobError(
+                f"a step would have {micro_batches:,} micro-batches and the limit is "
+                f"{_MOST_MICRO_BATCHES:,}: raise micro_batch_size"
+            )
+
+    def _check_functions(self) -> None:
+        if hasattr(self.model, "state_dict") and not isinstance(self.model, type):
+            raise JobError("model must be a function that builds the model, not a built model")
+        _check_function("model", self.model, "() -> nn.Module")
+        _check_function("optimizer", self.optimizer, "(model) -> optimizer")
+        if not isinstance(self.loss, BatchLoss):
+            _check_function("loss", self.loss, "(model, batch) -> loss")
+        for name, signature in {
+            "collate": "(samples) -> batch",
+            "scheduler": "(optimizer) -> scheduler",
+            "merge_buffer": "(name, before, afters) -> tensor",
+            "predict": "(model, batch) -> tensors",
+            "eval_metrics": "(predictions) -> dict",
+        }.items():
+            if getattr(self, name) is not None:
+                _check_function(name, getattr(self, name), signature)
+
+    def _check_numbers(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise JobError("give exactly one of steps and epochs")
+        least = {"batch_size": 1, "micro_batch_size": 1, "seed": 0, "loaders": 0}
+        least |= {n: 1 for n in ("steps", "epochs", "eval_every") if getattr(self, n) is not None}
+        for name, bound in least.items():
+            object.__setattr__(self, name, whole_number(name, getattr(self, name), bound))
+        if self.clip_grad_norm is not None:
+            object.__setattr__(
+                self, "clip_grad_norm", positive_number("clip_grad_norm", self.clip_grad_norm)
+            )
+        _check_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
+
+
+def plan_of(job: Job) -> Plan:
+    samples = len(job.data)
+    return Plan(
+        samples=samples,
+        batch_size=job.batch_size,
+        micro_batch_size=job.micro_batch_size,
+        steps=job.steps or (job.epochs or 0) * -(-samples // job.batch_size),
+        seed=job.seed,
+        shuffle=bool(job.shuffle),
+        eval_samples=0 if job.eval_data is None else len(job.eval_data),
+        eval_every=job.eval_every,
+    )
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    """`value` as a plain `int`, which NumPy's integers are not."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise JobError(f"{name} must be a whole number, {least} or more, not {value!r}")
+    if int(value) >= 2**63:
+        raise JobError(f"{name} must be below 2**63, not {value!r}")
+    return int(value)
+
+
+def positive_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value):
+        raise JobError(f"{name} must be a number, not {value!r}")
+    if value <= 0:
+        raise JobError(f"{name} must be above 0, not {value!r}")
+    return float(value)
+
+
+def _check_function(name: str, value: object, signature: str) -> None:
+    if not callable(value):
+        raise JobError(f"{name} must be a function {signature}, not a {type(value).__name__}")
+
+
+def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise JobError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def _check_data(name: str, data: Any) -> None:
+    indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if not indexable or isinstance(data, str | bytes):
+        hint = ": pass its .dataset" if hasattr(data, "dataset") else ""
+        raise JobError(
+            f"{name} must be a data set with __len__ and __getitem__, "
+            f"not a {type(data).__name__}{hint}"
+        )
+    if len(data) == 0:
+        raise JobError(f"{name} is empty")

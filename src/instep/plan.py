@@ -1,0 +1,81 @@
+"""Which samples and which seed make each micro-batch: arithmetic on a few numbers, nothing else.
+
+Checkpoints store only a step number, so what a spec stands for is part of the stored format.
+"""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from instep.shuffle import derive_key, shuffled
+
+Split = Literal["train", "eval"]
+
+
+class Spec(NamedTuple):
+    """Names one micro-batch. Steps count from 1. The evaluation data is one long step 0."""
+
+    split: Split
+    step: int
+    number: int
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """The numbers of a job: all that the driver needs to know of its data."""
+
+    samples: int
+    batch_size: int
+    micro_batch_size: int
+    steps: int
+    seed: int = 0
+    shuffle: bool = True
+    eval_samples: int = 0
+    eval_every: int | None = None
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.samples // self.batch_size)
+
+    def epoch(self, step: int) -> int:
+        """The pass over the data that `step` belongs to, counted from 1."""
+        return (step - 1) // self.steps_per_epoch + 1
+
+    def batch(self, split: Split, step: int) -> range:
+        """The step's positions in its epoch's order."""
+        if split == "eval":
+            return range(self.eval_samples)
+        start = (step - 1) % self.steps_per_epoch * self.batch_size
+        return range(start, min(start + self.batch_size, self.samples))
+
+    def micro_batches(self, split: Split, step: int) -> int:
+        return -(-len(self.batch(split, step)) // self.micro_batch_size)
+
+    def positions(self, split: Split, step: int, first: int, stop: int) -> range:
+        """The positions that the micro-batches from `first` up to `stop` cover."""
+        size = self.micro_batch_size
+        return self.batch(split, step)[first * size : stop * size]
+
+    def size(self, spec: Spec) -> int:
+        return len(self.positions(*spec, spec.number + 1))
+
+    def indices(self, spec: Spec) -> list[int]:
+        """The micro-batch's samples, as indices into its data set."""
+        positions = self.positions(*spec, spec.number + 1)
+        if spec.split == "eval" or not self.shuffle:
+            return list(positions)
+        key = derive_key(self.seed, "order", self.epoch(spec.step))
+        return shuffled(positions, self.samples, key)
+
+    def seed_for(self, purpose: str, spec: Spec) -> int:
+        """Loading and the forward pass ask with different purposes, so they share no stream."""
+        return derive_key(self.seed, purpose, *spec)
+
+
+class Progress(msgspec.Struct, kw_only=True):
+    """Where a run stands in its plan, beyond what the replicas hold."""
+
+    step: int = 0
+    evaluated: int = -1  # The step of the last evaluation.
+    best: float | None = None  # Of the metric that early stopping watches.
+    since_best: int = 0  # Evaluations.
+    diverged: int = 0  # Steps in a row that were skipped for numbers that are not finite.

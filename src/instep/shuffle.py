@@ -1,0 +1,47 @@
+"""A shuffle that is computed and never stored: a keyed permutation, asked one position at a time.
+
+Positions are laid on a near-square grid that just covers the data. A Feistel network permutes the
+grid, and the few cells that land beyond the data are permuted again until they land within it
+(cycle walking), which keeps the whole a bijection.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ROUNDS = 8
+_SMALLEST_SIDE = 4  # On a narrower grid, some orders are far likelier than others.
+
+
+def derive_key(*parts: int | str) -> int:
+    """64 bits that depend on all the parts, the same on every machine and in every release."""
+    text = "/".join(map(str, parts))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def shuffled(positions: range, size: int, key: int) -> list[int]:
+    """What stands at `positions` in the permutation of `range(size)` that `key` selects."""
+    side = np.uint64(max(_SMALLEST_SIDE, math.isqrt(size - 1) + 1))
+    keys = [np.uint64(derive_key(key, round_)) for round_ in range(_ROUNDS)]
+    cells = _permute(np.arange(positions.start, positions.stop, dtype=np.uint64), side, keys)
+    while (beyond := cells >= np.uint64(size)).any():
+        cells[beyond] = _permute(cells[beyond], side, keys)
+    return list(cells.tolist())
+
+
+def _permute(
+    cells: NDArray[np.uint64], side: np.uint64, keys: list[np.uint64]
+) -> NDArray[np.uint64]:
+    row, column = np.divmod(cells, side)
+    for key in keys:
+        row, column = column, (row + _mix(column + key) % side) % side
+    return np.asarray(row * side + column)
+
+
+def _mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finalizer: each input bit reaches each output bit."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
