@@ -1,0 +1,127 @@
+"""Making the batch that a spec names, and packing it to pass from a loader to its worker.
+
+The bytes never leave the worker's own process family, so pickle may carry any object.
+"""
+
+import io
+import pickle
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from instep.compute.buffers import raw_bytes
+from instep.compute.seeding import seed_generators
+from instep.errors import describe
+from instep.job import Job
+from instep.plan import Plan, Spec
+
+_CPU = torch.device("cpu")
+
+
+class LoadError(Exception):
+    """A batch could not be made. The message is complete, traceback included."""
+
+
+def data_name(spec: Spec) -> str:
+    return "data" if spec.split == "train" else "eval_data"
+
+
+class Batches:
+    def __init__(self, job: Job, plan: Plan) -> None:
+        self._job, self._plan = job, plan
+        # A forked loader has these classes at the same addresses. Naming them by address also
+        # covers those that cannot be imported: a notebook's, or a function's own.
+        self._classes = _all_classes()
+
+    def make(self, spec: Spec, indices: list[int] | None = None) -> bytes:
+        """The packed batch of `spec`, or of some of its samples."""
+        indices = self._plan.indices(spec) if indices is None else indices
+        seed_generators(self._plan.seed_for("data", spec), _CPU)
+        data = getattr(self._job, data_name(spec))
+        doing: str | int = "loading the batch"
+        try:
+            if getattr(data, "__getitems__", None):
+                samples = data.__getitems__(indices)
+            else:
+                samples = []
+                for index in indices:
+                    doing = index
+                    samples.append(data[index])
+            doing = "collating the batch"
+            batch = (self._job.collate or default_collate)(samples)
+            doing = "passing the batch to its worker"
+            return self._pack(batch)
+        except Exception as error:
+            if isinstance(doing, int):
+                doing = f"loading {data_name(spec)}[{doing}]"
+            raise LoadError(f"While {doing}:\n{describe(error)}") from error
+
+    def unpack(self, packed: bytes, device: torch.device) -> Any:
+        """A fresh copy of the batch, with every tensor in it on `device`."""
+        classes, view = self._classes, memoryview(packed)
+        tensors: dict[int, Tensor] = {}
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, key: Any) -> Any:
+                if isinstance(key, int):
+                    return classes[key]
+                number, offset, shape, strides, dtype, requires_grad = key
+                if number not in tensors:
+                    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+                    _memory(tensor)[:] = view[offset : offset + tensor.nbytes]
+                    tensors[number] = tensor.to(device).requires_grad_(requires_grad)
+                return tensors[number]
+
+        start = int.from_bytes(view[-8:], "little")
+        return Unpickler(io.BytesIO(view[start:-8])).load()
+
+    def _pack(self, batch: Any) -> bytes:
+        """The tensors' memory, then the pickle of the rest, then where that pickle starts."""
+        classes, stream = self._classes, io.BytesIO()
+        memories: list[memoryview] = []
+        keys: dict[int, tuple[Tensor, Any]] = {}  # Holds each tensor, so no id is used twice.
+        size = 0
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def persistent_id(self, value: Any) -> Any:
+                nonlocal size
+                if isinstance(value, type):
+                    return id(value) if id(value) in classes else None
+                if type(value) is not Tensor or not _is_plain(value):
+                    return None
+                if id(value) not in keys:
+                    dense = _without_gaps(value.detach().cpu().resolve_conj().resolve_neg())
+                    form = (tuple(dense.shape), dense.stride(), dense.dtype, value.requires_grad)
+                    keys[id(value)] = value, (len(keys), size, *form)
+                    memories.append(_memory(dense))
+                    size += dense.nbytes
+                return keys[id(value)][1]
+
+        Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(batch)
+        return b"".join([*memories, stream.getbuffer(), size.to_bytes(8, "little")])
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _without_gaps(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else tensor.clone()
+
+
+def _memory(dense: Tensor) -> memoryview:
+    return raw_bytes(dense.as_strided((dense.numel(),), (1,))).numpy().data
+
+
+def _all_classes() -> dict[int, type]:
+    classes: dict[int, type] = {}
+    unvisited: list[type] = [object]
+    while unvisited:
+        cls = unvisited.pop()
+        if id(cls) not in classes:
+            classes[id(cls)] = cls
+            unvisited += type.__subclasses__(cls)
+    return classes

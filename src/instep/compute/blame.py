@@ -1,0 +1,33 @@
+"""Narrowing a failure down from a micro-batch to a sample."""
+
+import traceback
+from collections.abc import Callable
+
+_LISTED = 8
+
+
+def blame(name: str, indices: list[int], error: Exception, run: Callable[[list[int]], None]) -> str:
+    """Halve the samples for as long as `run` fails on one half in the same way, and say which."""
+
+    def fails(part: list[int]) -> bool:
+        try:
+            run(part)
+        except Exception as again:  # noqa: BLE001 - The job may raise anything.
+            return _origin(again) == _origin(error)
+        return False
+
+    suspects = indices
+    while len(suspects) > 1:
+        halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+        if (half := next(filter(fails, halves), None)) is None:
+            break
+        suspects = half
+    listed = ", ".join(f"{name}[{index}]" for index in suspects[:_LISTED])
+    if len(suspects) > _LISTED:
+        listed += f" and {len(suspects) - _LISTED} more"
+    return f"It fails even with only {listed}." if suspects != indices else f"It holds {listed}."
+
+
+def _origin(error: Exception) -> tuple[object, ...]:
+    frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+    return type(error), frame.f_code, line

@@ -1,0 +1,224 @@
+"""Buffers that end a step as a plain loop leaves them, though micro-batches run side by side.
+
+A micro-batch never changes the model for good. What it did to the buffers is taken as a `Change`,
+the buffers are put back, and the changes are combined in micro-batch order like the gradients.
+
+- BatchNorm moves a statistic `r` to `decay * r + offset`, and neither number depends on `r`. Such
+  maps compose, so every micro-batch can start from the step's values.
+- Of any other buffer nothing is known. Either the job's `merge_buffer` says how to combine the
+  outcomes, or the step is *chained*: a micro-batch starts from the values that the one before it
+  left, which a worker finds by running the earlier forward passes itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+Values = dict[str, Tensor | None]  # By buffer name. A registered buffer may be None.
+Merge = Callable[[str, Tensor, list[Tensor]], Tensor]
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+@dataclass
+class Change:
+    """What some consecutive micro-batches did to the buffers."""
+
+    # [3, channels] in float64, or None if no statistic moved: the decay, offset and number of
+    # updates for the means and variances of all BatchNorm layers, end to end.
+    norms: Tensor | None = None
+    final: Values = field(default_factory=dict)  # Values that stand, whatever came before.
+    afters: list[Values] = field(default_factory=list)  # One per micro-batch, for `merge_buffer`.
+
+    def then(self, later: Change) -> Change:
+        if self.norms is None or later.norms is None:
+            norms = later.norms if self.norms is None else self.norms
+        else:
+            (decay, offset, updates), (decay2, offset2, updates2) = self.norms, later.norms
+            norms = torch.stack([decay * decay2, offset * decay2 + offset2, updates + updates2])
+        return Change(norms, self.final | later.final, self.afters + later.afters)
+
+
+class Buffers:
+    """Knows the values that a model's buffers had when the step began."""
+
+    def __init__(self, model: nn.Module, merge: Merge | None) -> None:
+        self._merge = merge
+        self._modules = dict(model.named_modules())
+        self._norms = _Norms(self._modules)
+        self.settle()
+
+    def settle(self) -> None:
+        """Take the present values as the step's."""
+        self._homes: Values = dict(self._all())
+        self._start = {name: _copy(tensor) for name, tensor in self._homes.items()}
+        self._norms.settle()
+
+    def moved(self, also: Values) -> Values:
+        """Copies of the buffers that differ from the step's or are in `also`, but BatchNorm's."""
+        return {
+            name: _copy(tensor)
+            for name, tensor in self._all()
+            if name not in self._norms.names
+            and (name in also or not _same(tensor, self._start.get(name)))
+        }
+
+    def change(self, moved: Values) -> Change:
+        """What the micro-batch that just ran did, given what `moved` found after its forward."""
+        if self._merge is None:
+            return Change(self._norms.measure(), final=moved)
+        return Change(self._norms.measure(), afters=[moved])
+
+    def outcome(self) -> Change:
+        """A change that leads from the step's values to the present ones."""
+        norms = {name: _copy(self._read(name)) for name in self._norms.names}
+        return Change(final=norms | self.moved({}))
+
+    def write(self, values: Values) -> None:
+        """In place wherever the shape allows, so that whatever shares a buffer goes on doing so."""
+        for name, value in values.items():
+            home = self._homes.get(name)
+            if home is not None and value is not None and _fits(value, home):
+                home.detach_().copy_(value)
+            else:
+                home = _copy(value)
+            path, _, key = name.rpartition(".")
+            self._modules[path]._buffers[key] = home
+
+    def put_back(self) -> None:
+        """Return to the step's values."""
+        self.write({name: self._start.get(name) for name in [*self._norms.names, *self.moved({})]})
+
+    def play(self, change: Change) -> None:
+        """Move from the step's values by `change`."""
+        if change.norms is not None:
+            self.write(self._norms.after(change.norms))
+        for name in sorted({name for after in change.afters for name in after}):
+            assert self._merge is not None
+            before = self._start.get(name)
+            afters = [after.get(name, before) for after in change.afters]
+            if before is None or any(a is None or not _fits(a, before) for a in afters):
+                self.write({name: afters[-1]})  # A cache that grew: there is nothing to merge.
+            else:
+                merged = self._merge(name, before.clone(), [a for a in afters if a is not None])
+                self.write({name: merged.to(before.dtype)})
+        self.write(change.final)
+
+    def commit(self, change: Change) -> None:
+        if change.norms is not None or change.final or any(change.afters):
+            self.play(change)
+            self.settle()
+
+    def values(self) -> Values:
+        return dict(self._all())
+
+    def _all(self) -> Iterator[tuple[str, Tensor | None]]:
+        for path, module in self._modules.items():
+            for key, tensor in module._buffers.items():
+                yield _join(path, key), tensor
+
+    def _read(self, name: str) -> Tensor | None:
+        path, _, key = name.rpartition(".")
+        tensor: Tensor | None = self._modules[path]._buffers[key]
+        return tensor
+
+
+class _Norms:
+    """The running statistics of all BatchNorm layers, as one vector."""
+
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self._layers = {
+            path: module
+            for path, module in modules.items()
+            if isinstance(module, _BatchNorm)
+            and all(module._buffers.get(key) is not None for key in _STATISTICS)
+        }
+        self.names = dict.fromkeys(_join(p, key) for p in self._layers for key in _STATISTICS)
+        self._widths = [2 * layer.num_features for layer in self._layers.values()]
+
+    def settle(self) -> None:
+        if self._layers:
+            self._start, self._start_counts = self._read()
+
+    def measure(self) -> Tensor | None:
+        """The map that led from the step's statistics to the present ones."""
+        if not self._layers:
+            return None
+        now, counts = self._read()
+        if counts == self._start_counts:
+            return None
+        # Without a momentum a layer keeps a plain average, and what moves by an offset is its sum.
+        rows = [
+            (1.0, old, new, new - old)
+            if layer.momentum is None
+            else ((1 - layer.momentum) ** (new - old),) * 2 + (1.0, new - old)
+            for layer, old, new in zip(
+                self._layers.values(), self._start_counts, counts, strict=True
+            )
+        ]
+        table = torch.tensor(rows, dtype=torch.float64, device=now.device)
+        widths = torch.tensor(self._widths, device=now.device)
+        decay, of_start, of_now, updates = table.repeat_interleave(widths, dim=0).T
+        return torch.stack([decay, now * of_now - self._start * of_start, updates])
+
+    def after(self, norms: Tensor) -> Values:
+        values: Values = {}
+        for (path, layer), count, start, (decay, offset, updates) in zip(
+            self._layers.items(),
+            self._start_counts,
+            self._start.split(self._widths),
+            norms.split(self._widths, dim=1),
+            strict=True,
+        ):
+            added = int(updates[0])
+            if not added:
+                continue
+            if layer.momentum is None:
+                end = (start * count + offset) / (count + added)
+            else:
+                end = start * decay + offset
+            statistics = (*end.chunk(2), torch.tensor(count + added))
+            for key, value in zip(_STATISTICS, statistics, strict=True):
+                values[_join(path, key)] = value.to(getattr(layer, key))
+        return values
+
+    def _read(self) -> tuple[Tensor, list[int]]:
+        layers = self._layers.values()
+        statistics = [getattr(layer, key) for layer in layers for key in _STATISTICS[:2]]
+        counts = torch.stack([getattr(layer, _STATISTICS[2]) for layer in layers])
+        return torch.cat(statistics).double(), counts.tolist()
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """A dense tensor's elements in logical order, as a vector of bytes."""
+    flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride(0) != 1:
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def _join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+def _copy(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach().clone()
+
+
+def _fits(a: Tensor, b: Tensor) -> bool:
+    return (a.shape, a.dtype, a.layout) == (b.shape, b.dtype, b.layout)
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    """By content, since a write through `.data` leaves no other trace, and NaN equals NaN."""
+    if a is None or b is None or not _fits(a, b):
+        return a is b
+    if a.layout != torch.strided:
+        a, b = a.to_sparse().coalesce(), b.to_sparse().coalesce()
+        return _same(a.indices(), b.indices()) and _same(a.values(), b.values())
+    return torch.equal(a, b) or torch.equal(raw_bytes(a), raw_bytes(b))

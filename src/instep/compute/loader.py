@@ -1,0 +1,175 @@
+"""Prefetching. Batches are made in forked processes, because a thread would share the global
+random generators with the forward pass.
+
+A finished batch waits in an anonymous file whose descriptor is sent to the worker. So a loader
+never blocks on a full pipe, and a kill leaves no file behind.
+"""
+
+import os
+import socket
+import sys
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import islice
+from typing import IO, Any, NoReturn
+
+import msgspec
+import torch
+
+from instep.compute.batches import Batches, LoadError
+from instep.events import Log, sendable
+from instep.plan import Spec
+
+_AHEAD = 4  # Batches per loader process.
+_KEPT_BYTES = 256 * 2**20  # Of a step's used batches, for a second pass over them.
+_REQUEST_BYTES = 64  # A spec as JSON, padded with spaces.
+
+
+class _Receipt(msgspec.Struct):
+    """Follows the batch in its file."""
+
+    error: str | None
+    logs: list[Log]
+
+
+class Loader:
+    """Gives the batch of any spec, at once if it was expected."""
+
+    def __init__(
+        self,
+        batches: Batches,
+        processes: int,
+        device: torch.device,
+        take_logs: Callable[[], list[Log]],
+        add_log: Callable[[Log], None],
+    ) -> None:
+        self._batches, self._device, self._add_log = batches, device, add_log
+        self._processes = [_Process(batches, take_logs) for _ in range(processes)]
+        self._ready: dict[Spec, bytes | LoadError] = {}
+        self._kept: dict[Spec, bytes] = {}
+        self._kept_bytes = 0
+
+    def expect(self, specs: Iterable[Spec]) -> None:
+        """Say which specs come next, soonest first. A wrong guess costs only its loading."""
+        depth = _AHEAD * len(self._processes)
+        upcoming = list(islice((s for s in specs if s not in self._kept), depth + 1))
+        unexpected = [spec for spec in self._ready if spec not in upcoming]
+        for spec in unexpected[: max(0, len(unexpected) - depth)]:
+            del self._ready[spec]
+        if depth:
+            for spec in upcoming:
+                self._order(spec)
+
+    def load(self, spec: Spec, keep: bool = False) -> Any:
+        """With `keep`, loading it again before `forget` costs only a copy."""
+        packed = self._kept.get(spec)
+        if packed is None:
+            packed = self._fetch(spec) if self._processes else self._batches.make(spec)
+            if keep and self._kept_bytes + len(packed) <= _KEPT_BYTES:
+                self._kept[spec] = packed
+                self._kept_bytes += len(packed)
+        return self._batches.unpack(packed, self._device)
+
+    def forget(self) -> None:
+        self._kept, self._kept_bytes = {}, 0
+
+    def _fetch(self, spec: Spec) -> bytes:
+        while spec not in self._ready:
+            process = self._order(spec)
+            assert process is not None
+            made, packed, receipt = process.receive()
+            for log in receipt.logs:
+                self._add_log(log)
+            self._ready[made] = packed if receipt.error is None else LoadError(receipt.error)
+        result = self._ready.pop(spec)
+        if isinstance(result, LoadError):
+            raise result
+        return result
+
+    def _order(self, spec: Spec) -> "_Process | None":
+        """The process that is making `spec`, unless it is made."""
+        if spec in self._ready:
+            return None
+        for process in self._processes:
+            if spec in process.orders:
+                return process
+        process = min(self._processes, key=lambda p: len(p.orders))
+        process.order(spec)
+        return process
+
+
+class _Process:
+    """One loader. It answers in the order of asking, and is forked again if it dies."""
+
+    def __init__(self, batches: Batches, take_logs: Callable[[], list[Log]]) -> None:
+        self._batches, self._take_logs = batches, take_logs
+        self.orders: deque[Spec] = deque()
+        self._fork()
+
+    def order(self, spec: Spec) -> None:
+        self.orders.append(spec)
+        try:
+            self._socket.sendall(msgspec.json.encode(spec).ljust(_REQUEST_BYTES))
+        except ConnectionError:
+            return  # `receive` finds that it is dead.
+
+    def receive(self) -> tuple[Spec, bytes, _Receipt]:
+        spec = self.orders.popleft()
+        try:
+            size, descriptors, _, _ = socket.recv_fds(self._socket, 8, 1)
+        except ConnectionError:
+            size, descriptors = b"", []
+        if not descriptors:
+            return spec, b"", _Receipt(self._replace(), [])
+        with open(descriptors[0], "rb") as file:
+            file.seek(0)
+            packed = file.read(int.from_bytes(size, "little"))
+            return spec, packed, msgspec.msgpack.decode(file.read(), type=_Receipt)
+
+    def _replace(self) -> str:
+        self._socket.close()
+        code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        self.orders.clear()
+        self._fork()
+        how = f"signal {-code}" if code < 0 else f"exit status {code}"
+        return f"The process that was loading the batch died ({how})."
+
+    def _fork(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with warnings.catch_warnings():
+            # Python warns of any fork beside threads. Like DataLoader's, this child avoids them.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            self._pid = os.fork()
+        if self._pid == 0:
+            self._socket.close()
+            self._serve(theirs)
+        theirs.close()
+
+    def _serve(self, worker: socket.socket) -> NoReturn:
+        status = 1
+        try:
+            torch.set_num_threads(1)
+            self._take_logs()  # These are the worker's to send.
+            while request := worker.recv(_REQUEST_BYTES, socket.MSG_WAITALL):
+                packed, error = b"", None
+                try:
+                    packed = self._batches.make(msgspec.json.decode(request, type=Spec))
+                except LoadError as failure:
+                    error = sendable(str(failure))
+                sys.stdout.flush()
+                with _anonymous_file() as file:
+                    file.write(packed)
+                    file.write(msgspec.msgpack.encode(_Receipt(error, self._take_logs())))
+                    file.flush()
+                    socket.send_fds(worker, [len(packed).to_bytes(8, "little")], [file.fileno()])
+            status = 0
+        finally:
+            os._exit(status)
+
+
+def _anonymous_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("instep-batch"), "w+b")
+    return tempfile.TemporaryFile()

@@ -1,0 +1,264 @@
+"""What can be done with one micro-batch. Each pass leaves the replica as it found it, so a
+micro-batch can be done anywhere, or twice, and gives the same tally."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep.compute.buffers import Values
+from instep.compute.replica import Replica
+from instep.compute.returns import (
+    concatenate,
+    read_loss,
+    read_metrics,
+    read_rows,
+    tensors_of,
+    with_tensors,
+)
+from instep.compute.seeding import seed_generators
+from instep.compute.stopwatch import Stopwatch
+from instep.compute.tally import Rows, Tally
+from instep.errors import JobError
+from instep.events import Record, with_metrics
+from instep.job import BatchLoss
+from instep.plan import Plan, Spec
+
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class _Chain:
+    """The buffers' values as micro-batch `number` of `step` finds them."""
+
+    step: int
+    number: int
+    values: Values
+
+
+class Passes:
+    def __init__(
+        self, replica: Replica, plan: Plan, load: Callable[[Spec], Any], stopwatch: Stopwatch
+    ) -> None:
+        self._replica, self._model, self._job = replica, replica.model, replica.job
+        self._plan, self._load, self._timed = plan, load, stopwatch
+        self._chain = _Chain(0, 0, {})
+        self._embedded = Tally()
+        self._slopes: list[Tensor | None] | None = None
+
+    def gradient(self, spec: Spec, chained: bool) -> Tally:
+        """Forward and backward, for a loss that is a mean over samples."""
+        assert not isinstance(self._job.loss, BatchLoss)
+        samples = self._plan.size(spec)
+        with self._undone():
+            returned, moved = self._forward_in_turn(self._job.loss, spec, chained)
+            mean, tally = read_loss(returned, samples)
+            if tally.weight:
+                with self._timed("backward"):
+                    # The step's total weight is not known yet. Scaling by the share of samples
+                    # keeps fp16 gradients in a plain loop's range; the rest is applied in fp32.
+                    share = samples / len(self._plan.batch("train", spec.step))
+                    _differentiate(mean, share * self._replica.loss_scale)
+                    tally.absorb(self._replica.layout.collect(tally.weight / samples))
+            tally.buffers = self._replica.buffers.change(moved)
+        return tally
+
+    def embed(self, spec: Spec, chained: bool) -> Tally:
+        """A `BatchLoss`'s first pass: rows without a graph."""
+        with self._undone(), torch.no_grad():
+            returned, moved = self._forward_in_turn(self._batch_loss.embed, spec, chained)
+            rows = tensors_of(self._rows("embed", returned, spec))
+            return Tally(rows=[rows], buffers=self._replica.buffers.change(moved))
+
+    def gathered(self, embedded: Tally) -> None:
+        """Take all rows of a step's first pass, for its second."""
+        self._embedded, self._slopes = embedded, None
+
+    def backpropagate(self, spec: Spec, chained: bool) -> Tally:
+        """A `BatchLoss`'s second pass: the same rows with a graph, and the loss's slope on them.
+
+        What belongs to the loss alone, such as a temperature's gradient, counts once by riding on
+        micro-batch 0. The buffers moved in the first pass, so here they do not.
+        """
+        tally = Tally()
+        if self._slopes is None or spec.number == 0:
+            whole = self._differentiate_batch(spec)
+            tally = whole if spec.number == 0 else tally
+        assert self._slopes is not None
+        start = spec.number * self._plan.micro_batch_size
+        with self._undone():
+            returned, _ = self._forward_in_turn(self._batch_loss.embed, spec, chained)
+            rows = tensors_of(read_rows("embed", returned, self._plan.size(spec)))
+            pairs = [
+                (tensor, slope[start : start + len(tensor)].clone())
+                for tensor, slope in zip(rows, self._slopes, strict=True)
+                if slope is not None and tensor.requires_grad
+            ]
+            with self._timed("backward"):
+                torch.autograd.backward([p[0] for p in pairs], [p[1] for p in pairs])
+                return tally.absorb(self._replica.layout.collect(1))
+
+    def evaluate(self, spec: Spec) -> Tally:
+        """Rows hold two things here: a `BatchLoss`'s embeddings, then what `eval_metrics` needs."""
+        tally = Tally()
+        with self._undone(), self._evaluating():
+            if isinstance(self._job.loss, BatchLoss):
+                embedded = self._forward(self._job.loss.embed, spec)
+                tally.rows.append(tensors_of(self._rows("embed", embedded, spec)))
+            else:
+                _, tally = read_loss(self._forward(self._job.loss, spec), self._plan.size(spec))
+        if self._job.eval_metrics:
+            tally.rows += self.predict(spec).rows
+        return tally
+
+    def predict(self, spec: Spec) -> Tally:
+        with self._undone(), self._evaluating():
+            returned = self._forward(self._predictor, spec)
+            return Tally(rows=[self._rows("predict", returned, spec)])
+
+    def try_out(self, spec: Spec, batch: Any, predicting: bool) -> None:
+        """Only the forward pass, on some of a micro-batch's samples, to see whether it raises."""
+        loss = self._job.loss
+        function = loss.embed if isinstance(loss, BatchLoss) else loss
+        mode = self._evaluating() if spec.split == "eval" else nullcontext()
+        self._seed("forward", spec)
+        with self._undone(), mode, self._autocast():
+            (self._predictor if predicting else function)(self._model, batch)
+
+    def summarize(self, total: Tally) -> Record:
+        """An evaluation's figures, from the sum of all its micro-batches."""
+        whole_batch = isinstance(self._job.loss, BatchLoss)
+        kinds = whole_batch + (self._job.eval_metrics is not None)
+        metrics: dict[str, float] = {}
+        with self._undone(), self._evaluating():
+            self._seed("summary", Spec("eval", 0, 0))
+            if self._job.eval_metrics:
+                predictions = _detached(concatenate(total.rows[kinds - 1 :: kinds]), "cpu")
+                metrics = read_metrics(self._job.eval_metrics(predictions))
+            if whole_batch:
+                total = self._evaluate_batches(concatenate(total.rows[::kinds]))
+        record = {"loss": total.mean_loss(), "weight": total.weight}
+        return with_metrics(record, total.mean_metrics() | metrics)
+
+    def _evaluate_batches(self, rows: Rows) -> Tally:
+        total = Tally()
+        for batch in zip(*(t.split(self._plan.batch_size) for t in tensors_of(rows)), strict=True):
+            with self._autocast():
+                returned = self._batch_loss.loss(self._model, *batch)
+            total.absorb(read_loss(returned, len(batch[0]))[1])
+        return total
+
+    def _differentiate_batch(self, spec: Spec) -> Tally:
+        rows = tensors_of(concatenate(self._embedded.rows))
+        leaves = [t.requires_grad_(t.is_floating_point() or t.is_complex()) for t in rows]
+        with self._undone():
+            self._replica.buffers.play(self._embedded.buffers)
+            self._seed("loss", spec._replace(number=0))
+            with self._timed("forward"), self._autocast():
+                returned = self._batch_loss.loss(self._model, *(t.clone() for t in leaves))
+            mean, tally = read_loss(returned, len(rows[0]))
+            if tally.weight:
+                with self._timed("backward"):
+                    _differentiate(mean, self._replica.loss_scale)
+                    tally.absorb(self._replica.layout.collect(1))
+            tally.buffers = self._replica.buffers.outcome()
+        self._slopes = [leaf.grad for leaf in leaves]
+        return tally
+
+    def _forward_in_turn(
+        self, function: Callable[[Any, Any], Any], spec: Spec, chained: bool
+    ) -> tuple[Any, Values]:
+        """The forward pass, from the buffers that a plain loop has here; and those that moved."""
+        buffers, chain = self._replica.buffers, self._chain
+        if not chained:
+            return self._forward(function, spec), buffers.moved({})
+        if chain.step != spec.step or chain.number > spec.number:
+            chain = self._chain = _Chain(spec.step, 0, {})
+        while True:
+            buffers.write(chain.values)
+            returned = self._forward(function, spec._replace(number=chain.number))
+            chain.number, chain.values = chain.number + 1, buffers.moved(chain.values)
+            if chain.number > spec.number:
+                return returned, chain.values
+            del returned
+            buffers.put_back()
+
+    def _forward(self, function: Callable[[Any, Any], Any], spec: Spec) -> Any:
+        with self._timed("data"):
+            batch = self._load(spec)
+        self._seed("forward", spec)
+        with self._timed("forward"), self._autocast():
+            return function(self._model, batch)
+
+    def _rows(self, source: str, returned: Any, spec: Spec) -> Rows:
+        return _detached(read_rows(source, returned, self._plan.size(spec)), self._replica.device)
+
+    def _seed(self, purpose: str, spec: Spec) -> None:
+        seed_generators(self._plan.seed_for(purpose, spec), self._replica.device)
+
+    def _autocast(self) -> torch.autocast:
+        dtype = _AUTOCAST.get(self._job.precision)
+        return torch.autocast(self._replica.device.type, dtype, enabled=dtype is not None)
+
+    @property
+    def _predictor(self) -> Callable[[Any, Any], Any]:
+        loss = self._job.loss
+        return self._job.predict or (loss.embed if isinstance(loss, BatchLoss) else _call_model)
+
+    @property
+    def _batch_loss(self) -> BatchLoss:
+        assert isinstance(self._job.loss, BatchLoss)
+        return self._job.loss
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        layout = self._replica.layout
+        before = layout.versions()
+        try:
+            yield
+        finally:
+            layout.clear()
+            self._replica.buffers.put_back()
+        for name, version in layout.versions().items():
+            if version != before[name]:
+                raise JobError(
+                    f"the forward pass changed the parameter {name}, so workers would drift apart: "
+                    "change parameters only in the optimizer"
+                )
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self._model.modules()]
+        self._model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+
+def _differentiate(mean: Tensor, factor: float) -> None:
+    if not mean.requires_grad:
+        raise JobError(
+            "the loss has no gradient: it must be computed from the model's trainable parameters"
+        )
+    (mean.to(torch.promote_types(mean.dtype, torch.float32)) * factor).backward()
+
+
+def _detached(rows: Rows, device: torch.device | str) -> Rows:
+    """Compact copies: a slice of an activation would keep all of that activation alive."""
+    copies = [
+        tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+        for tensor in tensors_of(rows)
+    ]
+    return with_tensors(rows, copies)
+
+
+def _call_model(model: torch.nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(batch[0] if isinstance(batch, tuple | list) else batch)

@@ -1,0 +1,152 @@
+"""One worker's copy of the training state, and the update that keeps all copies equal."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from instep.compute.buffers import Buffers
+from instep.compute.layout import Layout
+from instep.compute.seeding import seed_construction, seed_generators
+from instep.compute.tally import Tally, add_gradients
+from instep.errors import JobError
+from instep.events import Record, with_metrics
+from instep.job import BatchLoss, Job
+from instep.shuffle import derive_key
+
+
+@dataclass
+class LossScale:
+    """fp16's dynamic loss scale, with the rule and the defaults of torch's `GradScaler`."""
+
+    value: float = 65536.0
+    good_steps: int = 0
+
+    def update(self, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.value /= 2
+        elif self.good_steps == 2000:
+            self.value, self.good_steps = min(self.value * 2, 2.0**127), 0
+
+
+def build_model(job: Job) -> nn.Module:
+    seed_construction(job.seed)
+    model = job.model()
+    if not isinstance(model, nn.Module):
+        raise JobError(f"model must return an nn.Module, not a {type(model).__name__}")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise JobError(f"{name} is lazy: call the model on a batch before returning it")
+    # Pretrained models arrive in evaluation mode. A part that was put there on purpose stays.
+    return model if model.training else model.train()
+
+
+class Replica:
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job = job
+        self.device = device
+        self.step = 0
+        self.model = build_model(job).to(device)
+        self.optimizer = job.optimizer(self.model)
+        if not isinstance(self.optimizer, torch.optim.Optimizer):
+            kind = type(self.optimizer).__name__
+            raise JobError(f"optimizer must return a torch optimizer, not a {kind}")
+        self.settings = [_plain_values(group) for group in self.optimizer.param_groups]
+        self.scheduler = job.scheduler(self.optimizer) if job.scheduler else None
+        if job.scheduler and not hasattr(self.scheduler, "step"):
+            kind = type(self.scheduler).__name__
+            raise JobError(f"scheduler must return an object with step(), not a {kind}")
+        self.scale = LossScale() if job.precision == "fp16" else None
+        self.layout = Layout(self.model, self.optimizer)
+        self.buffers = Buffers(self.model, job.merge_buffer)
+
+    @property
+    def loss_scale(self) -> float:
+        return self.scale.value if self.scale else 1.0
+
+    def update(self, total: Tally, samples: int) -> Record:
+        """Take one step with the sum of all its micro-batches, which is used up."""
+        self.step += 1
+        seed_generators(derive_key(self.job.seed, "update", self.step), self.device)
+        # Each gradient carries its micro-batch's `weight / samples`; a whole-batch loss's, none.
+        share = 1.0 if isinstance(self.job.loss, BatchLoss) else total.weight / samples
+        gradients = _gradients(total, share * self.loss_scale)
+        norm = _norm(gradients)
+        loss = total.mean_loss()
+        finite = math.isfinite(norm) and math.isfinite(loss)
+        record = {
+            "loss": loss,
+            "weight": total.weight,
+            "lr": _plain_values(self.optimizer.param_groups[0]).get("lr"),
+            "grad_norm": norm,
+            "skipped": not (finite and total.weight),
+        }
+        if not record["skipped"]:
+            self._apply(gradients, norm)
+        if self.scale:
+            record["loss_scale"] = self.scale.value
+            if total.weight:
+                self.scale.update(overflowed=not finite)
+        if math.isfinite(loss):
+            self.buffers.commit(total.buffers)
+        self.step_scheduler(after_update=not record["skipped"])
+        return with_metrics(record, total.mean_metrics())
+
+    def step_scheduler(self, after_update: bool) -> None:
+        if self.scheduler is None:
+            return
+        if after_update:
+            self.scheduler.step()
+            return
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+            self.scheduler.step()
+
+    def _apply(self, gradients: dict[int, Tensor], norm: float) -> None:
+        limit = self.job.clip_grad_norm
+        shrink = 1.0 if limit is None else limit / (norm + 1e-6)
+        for number, gradient in gradients.items():
+            if shrink < 1:
+                _elements(gradient).mul_(shrink)
+            parameter = self.layout.parameters[number]
+            parameter.grad = gradient.to(parameter.dtype)
+        self.optimizer.step()
+        self.layout.clear()
+
+
+def _gradients(total: Tally, divisor: float) -> dict[int, Tensor]:
+    gradients = dict(total.dense)
+    for number, gradient in total.loose.items():
+        gradients[number] = add_gradients(gradients.get(number), gradient)
+    for number, gradient in gradients.items():
+        if gradient.is_sparse:
+            gradients[number] = gradient.coalesce()
+        if divisor != 1:
+            _elements(gradients[number]).div_(divisor)
+    return dict(sorted(gradients.items()))
+
+
+def _elements(gradient: Tensor) -> Tensor:
+    return gradient.values() if gradient.is_sparse else gradient
+
+
+def _norm(gradients: dict[int, Tensor]) -> float:
+    norms = [torch.linalg.vector_norm(_elements(g)).double() for g in gradients.values()]
+    return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0
+
+
+def _plain_values(group: dict[str, Any]) -> dict[str, Any]:
+    """A parameter group's numbers and flags."""
+    values: dict[str, Any] = {}
+    for key, value in group.items():
+        if isinstance(value, bool | int):
+            values[key] = value
+        elif isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1):
+            values[key] = float(value)
+        elif isinstance(value, tuple) and all(isinstance(v, int | float) for v in value):
+            values[key] = [float(v) for v in value]
+    return values

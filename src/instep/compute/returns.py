@@ -1,0 +1,87 @@
+"""Checks on what a job's functions return, so that a mistake is named where it is made."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep.compute.tally import Rows, Tally
+from instep.errors import JobError
+from instep.job import Loss
+
+
+def read_loss(returned: Any, samples: int) -> tuple[Tensor, Tally]:
+    """The tensor to differentiate, and a tally of the loss, its weight and its metrics."""
+    loss = returned if isinstance(returned, Loss) else Loss(returned)
+    weight = samples if loss.weight is None else _number("a Loss's weight", loss.weight)
+    if not 0 <= weight < math.inf:
+        raise JobError(f"a Loss's weight must be finite and not negative, not {weight}")
+    if weight == 0:
+        return loss.mean, Tally()
+    if not isinstance(loss.mean, Tensor):
+        raise JobError(f"the loss must be a scalar tensor, not a {type(loss.mean).__name__}")
+    if loss.mean.numel() != 1:
+        raise JobError(
+            f"the loss must be a scalar, but has shape {tuple(loss.mean.shape)}: take its mean"
+        )
+    metrics = {name: (v * weight, weight) for name, v in read_metrics(loss.metrics).items()}
+    total = _number("the loss", loss.mean) * weight
+    return loss.mean, Tally(weight=float(weight), loss=total, metrics=metrics)
+
+
+def read_metrics(metrics: Any) -> dict[str, float]:
+    if not isinstance(metrics, Mapping):
+        raise JobError(f"metrics must be a dict of numbers, not a {type(metrics).__name__}")
+    return {str(name): _number(f"the metric {name!r}", value) for name, value in metrics.items()}
+
+
+def read_rows(source: str, returned: Any, samples: int) -> Rows:
+    rows: Rows
+    if isinstance(returned, Mapping):
+        rows = {str(key): value for key, value in returned.items()}
+    else:
+        rows = tuple(returned) if isinstance(returned, tuple | list) else returned
+    for tensor in tensors_of(rows):
+        if not isinstance(tensor, Tensor):
+            raise JobError(f"{source} must return tensors, not a {type(tensor).__name__}")
+        if tensor.shape[:1] != (samples,):
+            raise JobError(
+                f"{source} must return a row per sample, but gave shape {tuple(tensor.shape)} "
+                f"for {samples} samples"
+            )
+    return rows
+
+
+def tensors_of(rows: Rows) -> tuple[Tensor, ...]:
+    if isinstance(rows, dict):
+        return tuple(rows.values())
+    return rows if isinstance(rows, tuple) else (rows,)
+
+
+def with_tensors(like: Rows, tensors: list[Tensor]) -> Rows:
+    if isinstance(like, dict):
+        return dict(zip(like, tensors, strict=True))
+    return tuple(tensors) if isinstance(like, tuple) else tensors[0]
+
+
+def concatenate(parts: list[Rows]) -> Rows:
+    """The rows of consecutive micro-batches as one."""
+    shapes = [[tuple(tensor.shape[1:]) for tensor in tensors_of(part)] for part in parts]
+    for shape in shapes:
+        if shape != shapes[0]:
+            raise JobError(
+                f"rows have the shapes {shapes[0]} in one micro-batch and {shape} in another: "
+                "pad them to one size"
+            )
+    columns = zip(*map(tensors_of, parts), strict=True)
+    return with_tensors(parts[0], [torch.cat(column) for column in columns])
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.item() if isinstance(value, Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+        raise JobError(f"{name} must be one number, not a {type(value).__name__}{shape}") from None

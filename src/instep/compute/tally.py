@@ -1,0 +1,55 @@
+"""The sum of some consecutive micro-batches: one node of the step's tree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from instep.compute.buffers import Change
+
+Rows = Tensor | tuple[Tensor, ...] | dict[str, Tensor]  # Each tensor has a row per sample.
+
+
+@dataclass
+class Tally:
+    """Gradients are keyed by parameter number. A parameter that was not used has no entry."""
+
+    dense: dict[int, Tensor] = field(default_factory=dict)  # These have a place in the `Layout`.
+    loose: dict[int, Tensor] = field(default_factory=dict)  # The rest: sparse, as a rule.
+    weight: float = 0.0
+    loss: float = 0.0  # Times the weight.
+    metrics: dict[str, tuple[float, float]] = field(default_factory=dict)  # Weighted sum, weight.
+    buffers: Change = field(default_factory=Change)
+    rows: list[Rows] = field(default_factory=list)  # One entry per micro-batch.
+
+    def absorb(self, later: Tally) -> Tally:
+        """Add the micro-batches that follow this tally's, in place. `later` is used up."""
+        for number, gradient in later.dense.items():
+            mine = self.dense.get(number)
+            self.dense[number] = gradient if mine is None else mine.add_(gradient)
+        for number, gradient in later.loose.items():
+            self.loose[number] = add_gradients(self.loose.get(number), gradient)
+        self.weight += later.weight
+        self.loss += later.loss
+        for name, (total, weight) in later.metrics.items():
+            total_before, weight_before = self.metrics.get(name, (0.0, 0.0))
+            self.metrics[name] = (total_before + total, weight_before + weight)
+        self.buffers = self.buffers.then(later.buffers)
+        self.rows += later.rows
+        return self
+
+    def mean_loss(self) -> float:
+        return self.loss / self.weight if self.weight else 0.0
+
+    def mean_metrics(self) -> dict[str, float]:
+        return {name: total / weight for name, (total, weight) in self.metrics.items()}
+
+
+def add_gradients(a: Tensor | None, b: Tensor) -> Tensor:
+    """`a + b` for any mix of sparse and dense. Sparse terms are coalesced, and so is their sum."""
+    if a is None:
+        return b
+    if a.is_sparse and b.is_sparse:
+        return (a + b).coalesce()
+    return b + a if a.is_sparse else a + b
