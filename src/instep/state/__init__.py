@@ -1,0 +1,1 @@
+"""What is stored or handed over: weights, snapshots, checkpoints and the run folder."""

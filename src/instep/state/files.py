@@ -1,0 +1,36 @@
+"""Writing files so that a crash leaves the old content or the new, never a part."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+Pieces = Iterable[bytes | memoryview]
+
+
+def write_durably(path: Path, pieces: Pieces) -> None:
+    with path.open("wb") as file:
+        file.writelines(pieces)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_atomically(path: Path, pieces: Pieces) -> None:
+    partial = partial_name(path)
+    try:
+        write_durably(partial, pieces)
+        rename_durably(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def rename_durably(source: Path, target: Path) -> None:
+    source.replace(target)
+    folder = os.open(target.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")

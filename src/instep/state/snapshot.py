@@ -1,0 +1,77 @@
+"""All that a replica is between two steps, as bytes. It serves joining and checkpoints alike."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor
+
+from instep.compute.replica import LossScale, Replica
+from instep.errors import RunError
+from instep.state import codec
+
+FORMAT = 1
+
+
+def take(replica: Replica) -> bytes:
+    """Raises `codec.UnstorableError` if the optimizer keeps objects of its own."""
+    return codec.dumps(
+        {
+            "format": FORMAT,
+            "step": replica.step,
+            "parameters": dict(replica.model.named_parameters()),
+            "buffers": replica.buffers.values(),
+            "optimizer": replica.optimizer.state_dict(),
+            "scheduler": _scheduler_state(replica),
+            "scale": dataclasses.asdict(replica.scale) if replica.scale else None,
+        }
+    )
+
+
+def restore(replica: Replica, data: bytes) -> None:
+    """Bring a replica that has taken no step to the snapshot's."""
+    state = codec.loads(data)
+    if state["format"] != FORMAT:
+        raise RunError(f"the snapshot has format {state['format']}: upgrade instep to read it")
+    replica.step = state["step"]
+    for name, parameter in replica.model.named_parameters():
+        parameter.detach().copy_(state["parameters"][name])
+    replica.buffers.write(
+        {name: b if b is None else b.to(replica.device) for name, b in state["buffers"].items()}
+    )
+    replica.buffers.settle()
+    if state["scheduler"] is not None:
+        assert replica.scheduler is not None
+        replica.scheduler.load_state_dict(state["scheduler"])
+    elif replica.scheduler is not None:
+        for _ in range(replica.step):
+            replica.step_scheduler(after_update=False)
+    _restore_optimizer(replica, state["optimizer"])
+    if state["scale"] is not None:
+        replica.scale = LossScale(**state["scale"])
+
+
+def _scheduler_state(replica: Replica) -> Any:
+    """None for a scheduler that cannot be stored. That one is stepped forward on restoring."""
+    scheduler: Any = replica.scheduler
+    if not hasattr(scheduler, "state_dict"):
+        return None
+    state = scheduler.state_dict()
+    try:
+        codec.dumps(state)
+    except codec.UnstorableError:
+        return None
+    return state
+
+
+def _restore_optimizer(replica: Replica, stored: dict[str, Any]) -> None:
+    optimizer = replica.optimizer
+    optimizer.load_state_dict(stored)
+    # torch casts the state to each parameter's type, which would round fp32 state of bf16 weights.
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    for number, entries in stored["state"].items():
+        if not isinstance(number, int):
+            continue
+        loaded = optimizer.state[parameters[number]]
+        for key, value in entries.items():
+            if isinstance(value, Tensor) and loaded[key].dtype != value.dtype:
+                loaded[key] = value.to(loaded[key].device)

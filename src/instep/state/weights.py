@@ -1,0 +1,103 @@
+"""A model's weights and buffers: their digest, and `model.safetensors`."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from instep.compute.buffers import raw_bytes
+from instep.errors import JobError
+
+MODEL_FORMAT = "1"
+
+
+def digest(model: nn.Module) -> str:
+    """SHA-256 over the name, type, shape and bytes of each tensor of the `state_dict`, by name."""
+    hasher = hashlib.sha256()
+    for name, tensor in sorted(_tensors(model).items()):
+        hasher.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
+        hasher.update(raw_bytes(tensor).cpu().numpy().data)
+    return hasher.hexdigest()
+
+
+def check_storable(model: nn.Module) -> None:
+    """Find out before training, and not after it, that the model file cannot be written."""
+    kinds = {(t.dtype, t.layout): name for name, t in _tensors(model).items()}
+    for (dtype, layout), name in kinds.items():
+        if layout != torch.strided:
+            raise JobError(f"{name} is a sparse tensor: make it a buffer with persistent=False")
+        try:
+            safetensors.torch.save({name: torch.zeros(1, dtype=dtype)})
+        except (KeyError, ValueError, safetensors.SafetensorError):
+            raise JobError(f"{name} has the type {dtype}, which safetensors cannot store") from None
+
+
+def model_file(model: nn.Module | Mapping[str, Any]) -> bytes:
+    """Tied weights are stored once, under their first name, as `load_model` expects."""
+    aliases = _aliases(model)
+    copies = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in _tensors(model).items()
+        if name not in aliases
+    }
+    return safetensors.torch.save(copies, {"format": "pt", "instep_format": MODEL_FORMAT})
+
+
+def as_model_file(model: Any) -> bytes:
+    """From a module, a `state_dict`, the path of a model file, or that of a run folder."""
+    if isinstance(model, nn.Module | Mapping):
+        return model_file(model)
+    if not isinstance(model, str | os.PathLike):
+        raise JobError(
+            f"model must be a module, a state_dict or a path, not a {type(model).__name__}"
+        )
+    path = Path(model).expanduser()
+    path = path / "model.safetensors" if path.is_dir() else path
+    try:
+        with safetensors.safe_open(path, "pt"):
+            return path.read_bytes()
+    except (OSError, safetensors.SafetensorError) as error:
+        raise JobError(f"cannot read {path} as a safetensors file: {error}") from None
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Like `load_state_dict`, but tied weights need only one name and buffers may change shape."""
+    weights = dict(weights)
+    for alias, name in _aliases(model).items():
+        if name in weights or alias in weights:
+            weights[name] = weights[alias] = weights.get(name, weights.get(alias))
+    for path, module in model.named_modules():
+        for key, buffer in module._buffers.items():
+            stored = weights.get(f"{path}.{key}" if path else key)
+            if stored is not None and (buffer is None or buffer.shape != stored.shape):
+                module._buffers[key] = stored.clone().to(
+                    buffer.device if buffer is not None else "cpu"
+                )
+    # What a module adds to its `state_dict` besides tensors is in no model file.
+    others = {k: v for k, v in model.state_dict().items() if not isinstance(v, Tensor)}
+    try:
+        model.load_state_dict(others | weights)
+    except RuntimeError as error:
+        raise JobError(f"the weights do not fit the job's model: {error}") from None
+
+
+def _tensors(model: nn.Module | Mapping[str, Any]) -> dict[str, Tensor]:
+    state = model.state_dict() if isinstance(model, nn.Module) else model
+    return {name: v for name, v in state.items() if isinstance(v, Tensor)}
+
+
+def _aliases(model: nn.Module | Mapping[str, Any]) -> dict[str, str]:
+    """For each further name of a tensor, its first."""
+    firsts: dict[tuple[Any, ...], str] = {}
+    aliases = {}
+    for name, tensor in _tensors(model).items():
+        if tensor.numel():
+            first = firsts.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()), name)
+            if first != name:
+                aliases[name] = first
+    return aliases
