@@ -1,0 +1,146 @@
+"""Tensors between the members of one generation, over `torch.distributed`.
+
+A group is disposable. When a member is lost, whoever waits on the old group is left to it, and the
+next generation forms a new one: Gloo cannot interrupt an operation, and NCCL's abort can hang. An
+abandoned operation may write to its buffers at any later time, so those are never used again.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Failures are learnt from the link. This only frees an abandoned thread, or ends a broken transfer.
+_PATIENCE = timedelta(minutes=10)
+
+Transfers = list[tuple[int, Tensor]]  # The other member's rank, and a vector.
+
+
+class Rendezvous(dist.Store):  # type: ignore[name-defined,misc]
+    """Where a group's members find each other: a store kept by messages on the link.
+
+    Unlike `TCPStore`, it opens no unauthenticated port, and a wait on it can be called off.
+    """
+
+    def __init__(self, publish: Callable[[str, bytes], None]) -> None:
+        super().__init__()
+        self._publish = publish
+        self._values: dict[str, bytes] = {}
+        self._changed = threading.Condition()
+        self.cancelled = False
+
+    def deliver(self, key: str, value: bytes) -> None:
+        with self._changed:
+            self._values[key] = value
+            self._changed.notify_all()
+
+    def cancel(self) -> None:
+        with self._changed:
+            self.cancelled = True
+            self._changed.notify_all()
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._publish(key, value.encode() if isinstance(value, str) else value)
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._values[key]
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
+    def wait(self, keys: list[str], timeout: timedelta = _PATIENCE) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.cancelled or self.check(keys))
+        if not self.check(keys):
+            raise RuntimeError("the generation ended before its group had formed")
+
+
+class Group:
+    """Gloo's point-to-point transfers. Tensors that are on a GPU pass through host memory."""
+
+    def __init__(self, store: Rendezvous, rank: int, size: int) -> None:
+        self._store, self._size = store, size  # The engine does not keep a Python store alive.
+        self._engine = self._connect(rank)
+
+    def _connect(self, rank: int) -> Any:
+        return dist.ProcessGroupGloo(self._store, rank, self._size, _PATIENCE)
+
+    def swap(self, sends: Transfers, receives: Transfers) -> None:
+        """Every member calls this. Between two members, the nth send fills the nth receive."""
+        staged = [
+            (rank, t if t.is_cpu else torch.empty_like(t, device="cpu")) for rank, t in receives
+        ]
+        works = self._start(self._engine.recv, staged)
+        works += self._start(self._engine.send, [(rank, t.cpu()) for rank, t in sends])
+        for work in works:
+            work.wait()
+        for (_, target), (_, received) in zip(receives, staged, strict=True):
+            if received is not target:
+                target.copy_(received)
+
+    def close(self) -> None:
+        """May block, so only the thread that uses the group calls it."""
+        del self._engine
+
+    @staticmethod
+    def _start(operation: Any, transfers: Transfers) -> list[Any]:
+        tags: Counter[int] = Counter()
+        works = []
+        for rank, tensor in transfers:
+            if tensor.numel():
+                works.append(operation([tensor.view(torch.uint8)], rank, tags[rank]))
+                tags[rank] += 1
+        return works
+
+
+class CollectiveGroup(Group):
+    """A swap as one all-to-all, for NCCL, whose single sends and receives block each other."""
+
+    def __init__(self, store: Rendezvous, rank: int, size: int, device: torch.device) -> None:
+        self._device = device
+        super().__init__(store, rank, size)
+
+    def _connect(self, rank: int) -> Any:
+        if self._device.type != "cuda":
+            return super()._connect(rank)
+        options = dist.ProcessGroupNCCL.Options()
+        return dist.ProcessGroupNCCL(self._store, rank, self._size, options)
+
+    def swap(self, sends: Transfers, receives: Transfers) -> None:
+        sends, receives = (
+            sorted(((r, t) for r, t in transfers if t.numel()), key=lambda item: item[0])
+            for transfers in (sends, receives)
+        )
+        nothing = torch.empty(0, dtype=torch.uint8, device=self._device)
+        outgoing = torch.cat([nothing, *(t.view(torch.uint8).to(self._device) for _, t in sends)])
+        sizes = [tensor.nbytes for _, tensor in receives]
+        incoming = nothing.new_empty(sum(sizes))
+        work = self._engine.alltoall_base(
+            incoming, outgoing, self._splits(receives), self._splits(sends), dist.AllToAllOptions()
+        )
+        # NCCL's `wait` only orders streams, and would tie the compute stream to a dead peer.
+        while not work.is_completed():
+            if self._store.cancelled:
+                raise RuntimeError("the generation ended during a transfer")
+            time.sleep(50e-6)
+        work.wait()
+        for (_, target), received in zip(receives, incoming.split(sizes), strict=True):
+            target.view(torch.uint8).copy_(received)
+
+    def close(self) -> None:
+        if self._device.type == "cuda":
+            self._engine.abort()
+        super().close()
+
+    def _splits(self, transfers: Transfers) -> list[int]:
+        splits = [0] * self._size
+        for rank, tensor in transfers:
+            splits[rank] += tensor.nbytes
+        return splits
