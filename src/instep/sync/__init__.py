@@ -1,0 +1,1 @@
+"""Exact synchronous training. `docs/architecture.md` follows one step through these files."""

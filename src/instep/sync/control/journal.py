@@ -1,0 +1,95 @@
+"""From commits and the members' reports to one record per step or evaluation."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from instep.events import PHASES, Evaluated, Event, Record, Stepped
+from instep.plan import Plan
+from instep.sync.control.messages import Applied, Kind, Round
+from instep.sync.control.tree import Node
+
+
+@dataclass
+class _Entry:
+    round: Round
+    seconds: float
+    shares: dict[str, Record]  # For every member at the commit, what it contributed.
+    silent: set[str]
+    result: Record | None = None
+
+
+class Journal:
+    """A record waits for all members' times, but not past the next commit: a slow member's times
+    then count towards a later record."""
+
+    def __init__(self, plan: Plan, emit: Callable[[Event], None], now: float) -> None:
+        self._plan, self._emit = plan, emit
+        self._entries: deque[_Entry] = deque()
+        self._seconds: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(PHASES, 0.0))
+        self._last_commit = now
+
+    @property
+    def settled(self) -> bool:
+        """Whether the result of every committed round is known."""
+        return all(entry.result is not None for entry in self._entries)
+
+    def committed(
+        self, round_: Round, members: Iterable[str], nodes: list[tuple[Node, str]], now: float
+    ) -> None:
+        if round_.kind is Kind.EMBED:
+            return
+        counts: Counter[str] = Counter()
+        samples: Counter[str] = Counter()
+        for node, member in nodes:
+            counts[member] += node.stop - node.start
+            samples[member] += len(self._plan.positions(*round_.batch, *node))
+        shares = {m: {"micro_batches": counts[m], "samples": samples[m]} for m in members}
+        self._entries.append(_Entry(round_, now - self._last_commit, shares, set(shares)))
+        self._last_commit = now
+        self._write_ready()
+
+    def applied(self, member: str, message: Applied) -> bool:
+        """Returns whether this is the first word of the round's result."""
+        for phase, seconds in message.seconds.items():
+            self._seconds[member][phase] += seconds
+        entry = next((e for e in self._entries if e.round == message.round), None)
+        if entry is None:
+            return False
+        entry.silent.discard(member)
+        first = entry.result is None and message.record is not None
+        if first:
+            entry.result = message.record
+        self._write_ready()
+        return first
+
+    def lost(self, member: str) -> None:
+        for entry in self._entries:
+            entry.silent.discard(member)
+        self._write_ready()
+
+    def flush(self) -> None:
+        while self._entries and self._entries[0].result is not None:
+            self._write(self._entries.popleft())
+
+    def _write_ready(self) -> None:
+        entries = self._entries
+        while entries and entries[0].result and (len(entries) > 1 or not entries[0].silent):
+            self._write(entries.popleft())
+
+    def _write(self, entry: _Entry) -> None:
+        assert entry.result is not None
+        round_, members = entry.round, {}
+        for member, share in entry.shares.items():
+            seconds = self._seconds.pop(member, {})
+            members[member] = share | {phase: round(seconds.get(phase, 0.0), 6) for phase in PHASES}
+        record = {
+            "step": round_.step,
+            "epoch": self._plan.epoch(round_.step),
+            "samples": sum(share["samples"] for share in entry.shares.values()),
+            "workers": len(members),
+            **entry.result,
+            "seconds": round(entry.seconds, 6),
+            "members": members,
+        }
+        self._emit(Stepped(record) if round_.trains else Evaluated(record))

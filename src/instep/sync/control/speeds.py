@@ -1,0 +1,62 @@
+"""How long each member takes for a micro-batch, and the deal that follows from it."""
+
+import heapq
+from collections.abc import Mapping, Sequence
+
+_NEWS = 0.25  # The weight of one measurement. The mean is geometric, so an outlier counts little.
+_HOPE = 0.98  # What a round without work does to an estimate, so that the member is tried again.
+_WORTH_A_CHANGE = 0.95  # Workers prefetch on the guess that the next deal is like the last.
+
+
+class Speeds:
+    """For one kind of round."""
+
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = {}
+        self._last_deal: dict[str, int] = {}
+
+    @property
+    def measured(self) -> bool:
+        return bool(self._seconds)
+
+    def observe(self, member: str, seconds: float) -> None:
+        seconds = max(seconds, 1e-6)
+        self._seconds[member] = self._seconds.get(member, seconds) ** (1 - _NEWS) * seconds**_NEWS
+
+    def forget(self, member: str) -> None:
+        self._seconds.pop(member, None)
+
+    def costs(self, members: Sequence[str]) -> dict[str, float]:
+        """Seconds per micro-batch. A member that was never measured is taken to be typical."""
+        known = sorted(self._seconds.values())
+        typical = known[(len(known) - 1) // 2] if known else 1.0
+        return {member: self._seconds.get(member, typical) for member in members}
+
+    def first_deal(self, count: int, members: Sequence[str]) -> dict[str, int]:
+        """How many of a round's micro-batches each member gets."""
+        costs = self.costs(members)
+        deal, last = share_out(count, costs, {}), self._last_deal
+        comparable = last.keys() == deal.keys() and sum(last.values()) == count
+        if comparable and _duration(deal, costs) > _WORTH_A_CHANGE * _duration(last, costs):
+            deal = last
+        self._last_deal = deal
+        for member, share in deal.items():
+            if not share and member in self._seconds:
+                self._seconds[member] = max(self._seconds[member] * _HOPE, 1e-6)
+        return deal
+
+
+def share_out(count: int, costs: Mapping[str, float], owed: Mapping[str, int]) -> dict[str, int]:
+    """The shares that end soonest, on top of what the members owe already."""
+    shares = dict.fromkeys(costs, 0)
+    ends = [((owed.get(m, 0) + 1) * cost, rank, m) for rank, (m, cost) in enumerate(costs.items())]
+    heapq.heapify(ends)
+    for _ in range(count):
+        end, rank, member = ends[0]
+        shares[member] += 1
+        heapq.heapreplace(ends, (end + costs[member], rank, member))
+    return shares
+
+
+def _duration(shares: Mapping[str, int], costs: Mapping[str, float]) -> float:
+    return max(share * costs[member] for member, share in shares.items())

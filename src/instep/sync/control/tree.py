@@ -1,0 +1,73 @@
+"""The fixed order of a step's sum: one binary tree over the micro-batch numbers.
+
+A node covers the numbers from `start` up to `stop`. Its width is a power of two and `start` a
+multiple of that width, except that nodes on the right edge are cut off at the last micro-batch.
+Floating-point addition is not associative, but a node's value is always left child plus right
+child, whoever computes it. So the root has the same bits for any deal.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Node(NamedTuple):
+    start: int
+    stop: int
+
+
+class Forest(Generic[T]):
+    """Values of disjoint nodes. Siblings are combined as soon as both are there, so a range of n
+    micro-batches takes memory for about 2 log n values at most."""
+
+    def __init__(self, size: int, combine: Callable[[T, T], T]) -> None:
+        self._size, self._combine = size, combine
+        self.values: dict[Node, T] = {}
+
+    def add(self, node: Node, value: T) -> None:
+        while (sibling := self._sibling(node)) in self.values:
+            other = self.values.pop(sibling)
+            left, right = (node, sibling) if node < sibling else (sibling, node)
+            value = self._combine(value, other) if node < sibling else self._combine(other, value)
+            node = Node(left.start, right.stop)
+        self.values[node] = value
+
+    def holds(self, number: int) -> bool:
+        return any(node.start <= number < node.stop for node in self.values)
+
+    def root(self) -> T:
+        return self.values[Node(0, self._size)]
+
+    def _sibling(self, node: Node) -> Node:
+        """The root's is an empty node, which no forest holds."""
+        width = node.start & -node.start  # The widest that a node starting here can be.
+        if node.start and node.stop == min(node.start + width, self._size):
+            return Node(node.start - width, node.start)
+        return Node(node.stop, min(2 * node.stop - node.start, self._size))
+
+
+def fold(size: int, values: Iterable[tuple[Node, T]], combine: Callable[[T, T], T]) -> T:
+    """The root's value, from nodes that cover each micro-batch once."""
+    forest = Forest(size, combine)
+    for node, value in values:
+        forest.add(node, value)
+    return forest.root()
+
+
+def cover(size: int, held: Mapping[str, Iterable[int]]) -> list[tuple[Node, str]]:
+    """Nodes that cover each micro-batch once, in order, each with a member whose forest has it.
+
+    Two nodes are disjoint or nested, so a micro-batch that was done twice causes no conflict.
+    """
+    offered = []
+    for member, numbers in held.items():
+        forest: Forest[None] = Forest(size, lambda left, right: None)
+        for number in numbers:
+            forest.add(Node(number, number + 1), None)
+        offered += [(node, member) for node in forest.values]
+    chosen: list[tuple[Node, str]] = []
+    for node, member in sorted(offered, key=lambda item: (item[0].start, -item[0].stop)):
+        if not chosen or node.start == chosen[-1][0].stop:
+            chosen.append((node, member))
+    return chosen
