@@ -1,0 +1,156 @@
+"""Running a job from Python. torch is imported only when one of these is called."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from instep.errors import JobError
+from instep.events import user_metrics
+from instep.job import Job
+from instep.sync.options import DEFAULT_TIMEOUT, Options
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from instep.sync.control.course import Task
+    from instep.sync.run import Run
+
+    Weights = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Result:
+    """What `train` returns."""
+
+    model: nn.Module = dataclasses.field(repr=False)
+    """The trained model, on the CPU."""
+    digest: str
+    """SHA-256 of its weights and buffers."""
+    history: list[dict[str, Any]] = dataclasses.field(repr=False)
+    """A record per step, as in `metrics.jsonl`."""
+    evaluations: list[dict[str, Any]] = dataclasses.field(repr=False)
+    """A record per evaluation, as in `eval.jsonl`."""
+
+
+def train(
+    job: Job,
+    *,
+    workers: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    strategy: str = "sync",
+    threads: int = 1,
+    timeout: float = DEFAULT_TIMEOUT,
+    checkpoint_every: int | None = None,
+) -> Result:
+    """Train `job` on worker processes, to weights that do not depend on how many there are.
+
+    Args:
+        workers: By default one per GPU, or else one per `threads` cores.
+        out: The run folder. If it holds a checkpoint of this job, the run resumes from it.
+        threads: Per worker. Unlike `workers`, this can change the last bits of the result.
+        timeout: Seconds after which a worker that gives no sign of life is replaced.
+        checkpoint_every: Steps between checkpoints, besides those every five minutes, on Ctrl-C
+            and at the end.
+    """
+    import safetensors.torch
+
+    from instep.compute.replica import build_model
+    from instep.launch.source import hand_over
+    from instep.report.records import History
+    from instep.state.weights import load_weights
+    from instep.sync.run import Run
+
+    options = Options(
+        workers=workers,
+        out=None if out is None else Path(out).expanduser(),
+        strategy=strategy,
+        threads=threads,
+        timeout=timeout,
+        checkpoint_every=checkpoint_every,
+    )
+    history = History()
+    with hand_over(_checked(job)) as source:
+        outcome = Run(source, options, history=history).execute()
+    assert outcome is not None
+    with _generators_kept():
+        model = build_model(job).cpu()
+    load_weights(model, safetensors.torch.load(b"".join(outcome.model)))
+    return Result(
+        model=model, digest=outcome.digest, history=history.steps, evaluations=history.evaluations
+    )
+
+
+def evaluate(
+    job: Job, model: Weights, data: Any = None, *, workers: int | None = None, threads: int = 1
+) -> dict[str, float]:
+    """The loss and the job's metrics over `data`, by default its `eval_data`, and `samples`.
+
+    `model` is a module, a `state_dict`, a safetensors file, or a run folder.
+    """
+    run = _infer("evaluate", job, model, data, Options(workers=workers, threads=threads))
+    assert run.history is not None
+    (record,) = run.history.evaluations
+    figures = {"loss": record["loss"], "samples": record["samples"], **user_metrics(record)}
+    return {name: float("nan") if value is None else value for name, value in figures.items()}
+
+
+def predict(
+    job: Job, model: Weights, data: Any = None, *, workers: int | None = None, threads: int = 1
+) -> Any:
+    """What the job's `predict` gives for all of `data`, a row per sample, in the data's order.
+
+    The arguments are those of `evaluate`. The result is a tensor, or a tuple or dict of them.
+    """
+    from instep.compute.returns import concatenate
+    from instep.state import codec
+
+    run = _infer("predict", job, model, data, Options(workers=workers, threads=threads))
+    parts = run.predictions
+    return concatenate([codec.loads(b"".join(parts.pop(number))) for number in sorted(parts)])
+
+
+def _infer(task: Task, job: Job, model: Weights, data: Any, options: Options) -> Run:
+    from instep.launch.source import hand_over
+    from instep.report.records import History
+    from instep.state.weights import as_model_file
+    from instep.sync.run import Run
+
+    data = _checked(job).eval_data if data is None else data
+    if data is None:
+        raise JobError(f"there is nothing to {task}: pass data, or give the job eval_data")
+    weights = as_model_file(model)
+    # The training data would only be copied to the workers for nothing.
+    job = dataclasses.replace(_checked(job), data=range(len(job.data)), eval_data=data)
+    with hand_over(job) as source:
+        run = Run(source, options, task, weights, History())
+        run.execute()
+    return run
+
+
+def _checked(job: Job) -> Job:
+    if not isinstance(job, Job):
+        raise JobError(f"job must be an instep.Job, not a {type(job).__name__}")
+    return job
+
+
+@contextmanager
+def _generators_kept() -> Iterator[None]:
+    """Building a model seeds the global generators, and here those are the caller's."""
+    import numpy as np
+    import torch
+
+    states = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -1,0 +1,1 @@
+"""Getting a job into worker processes, and those processes started and ended."""

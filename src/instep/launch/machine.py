@@ -1,0 +1,44 @@
+"""What this machine offers, and the settings that make its workers compute alike."""
+
+import math
+import os
+import sys
+from pathlib import Path
+
+
+def count_gpus() -> int:
+    if not any(os.path.exists(path) for path in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")):
+        return 0  # Spares the launcher the seconds that importing torch takes.
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def count_cores() -> int:
+    """The cores that this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+def worker_environment(threads: int) -> dict[str, str]:
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    required = {
+        "OMP_NUM_THREADS": str(threads),
+        "MKL_NUM_THREADS": str(threads),
+        "OPENBLAS_NUM_THREADS": str(threads),
+        "PYTHONHASHSEED": "0",  # A vocabulary built from a set must have one order everywhere.
+        "GLOO_SOCKET_IFNAME": loopback,  # Neither engine authenticates its peers.
+        "NCCL_SOCKET_IFNAME": loopback,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # A peer's death must not end this process too.
+        "TORCH_NCCL_ENABLE_MONITORING": "0",
+        "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    }
+    defaults = {
+        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS is repeatable only with this.
+        "PYTHONFAULTHANDLER": "1",
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | required

@@ -1,0 +1,43 @@
+"""Ctrl-C and SIGTERM as a request to stop, which the run honours once its state is safe."""
+
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+
+class StopSignals:
+    """Takes over the two signals, unless the program has handlers of its own. On leaving, the
+    signal has its usual effect: `KeyboardInterrupt`, or an exit with status 143."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.on_signal: Callable[[], None] = lambda: None
+        self._replaced: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopSignals":
+        usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in usual.items():
+                if signal.getsignal(number) == handler:
+                    self._replaced[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        for number, handler in self._replaced.items():
+            signal.signal(number, handler)
+        if kind is None:
+            self.check()
+
+    def check(self) -> None:
+        if self.received == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.received is not None:
+            raise SystemExit(128 + self.received)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        again, self.received = self.received is not None, number
+        if again and number == signal.SIGINT:
+            raise KeyboardInterrupt  # The user will not wait for the checkpoint.
+        self.on_signal()

@@ -1,0 +1,154 @@
+"""Where a worker gets its job: from a file or a recipe, or from the program that launched it."""
+
+import contextlib
+import importlib
+import pickle
+import sys
+import tempfile
+import tokenize
+import types
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from instep.errors import JobError
+from instep.job import Job
+from instep.launch.settings import arguments_for
+
+RECIPES = ("digits", "mnist", "fashion-mnist")
+_MODULE = "__job__"  # Not "__main__": the file's own call of `instep.train` must not run.
+
+
+class Recipe(msgspec.Struct, tag=True, frozen=True):
+    name: str
+    settings: dict[str, str]
+
+    def load(self) -> Job:
+        module = importlib.import_module(f"instep.recipes.{self.name.replace('-', '_')}")
+        return _job_in(module, f"the recipe {self.name}", self.settings)
+
+
+class JobFile(msgspec.Struct, tag=True, frozen=True):
+    """Holds the text, so that a worker which starts after an edit still runs the same job."""
+
+    path: str
+    text: str
+    settings: dict[str, str]
+
+    def load(self) -> Job:
+        module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+        module.__file__ = self.path
+        sys.path.insert(0, str(Path(self.path).parent))
+        sys.argv[:] = [self.path]
+        exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(module))
+        return _job_in(module, self.path, self.settings)
+
+
+class HandedOver(msgspec.Struct, tag=True, frozen=True):
+    """A live `Job`, pickled into a nameless file that only the launcher's own children inherit."""
+
+    descriptor: int
+    dtype: str
+    matmul_precision: str
+
+    def load(self) -> Job:
+        import torch
+
+        torch.set_default_dtype(getattr(torch, self.dtype))
+        torch.set_float32_matmul_precision(self.matmul_precision)
+        # Mapped, so that the workers share one copy of the tensors that a data set holds.
+        job: Job = torch.load(
+            f"/dev/fd/{self.descriptor}", _same_kind_of_device, weights_only=False, mmap=True
+        )
+        return job
+
+
+Source = Recipe | JobFile | HandedOver
+
+
+def find_source(name: str, settings: dict[str, str]) -> Recipe | JobFile:
+    path = Path(name)
+    if name in RECIPES and not path.is_file():
+        return Recipe(name, settings)
+    try:
+        with tokenize.open(path) as file:
+            text = file.read()
+    except FileNotFoundError:
+        raise JobError(f"no job file or recipe {name}. The recipes: {', '.join(RECIPES)}") from None
+    except OSError as error:
+        raise JobError(f"cannot read the job file {name}: {error.strerror}") from None
+    except (SyntaxError, UnicodeDecodeError):
+        text = "\0"
+    if "\0" in text:
+        raise JobError(f"the job file {name} is not Python source in UTF-8")
+    return JobFile(str(path.absolute()), text, settings)
+
+
+@contextlib.contextmanager
+def hand_over(job: Job) -> Iterator[HandedOver]:
+    import cloudpickle
+    import torch
+
+    with tempfile.TemporaryFile() as file:
+        try:
+            with _by_value(_modules_out_of_reach()):
+                # torch's writer stores a tensor's memory once, however many views there are of it.
+                torch.save(job, file, cloudpickle, pickle.HIGHEST_PROTOCOL)
+        except (pickle.PickleError, TypeError, AttributeError, RuntimeError) as error:
+            raise JobError(
+                f"the job cannot be copied to the workers ({error}). Open files and locks on first "
+                "use, or put the job in a file and run `instep train FILE`"
+            ) from error
+        file.flush()
+        dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+        yield HandedOver(file.fileno(), dtype, torch.get_float32_matmul_precision())
+
+
+def _job_in(module: types.ModuleType, name: str, settings: dict[str, str]) -> Job:
+    if not hasattr(module, "job"):
+        raise JobError(f"{name} defines no `job`: it needs a Job, or a function that returns one")
+    job = module.job
+    if callable(job):
+        job = job(**arguments_for(job, settings))
+    elif settings and isinstance(job, Job):
+        raise JobError(
+            f"unknown --set key {next(iter(settings))!r}: `job` in {name} is not a function"
+        )
+    if not isinstance(job, Job):
+        raise JobError(f"`job` in {name} gives a {type(job).__name__}, not an instep.Job")
+    return job
+
+
+def _same_kind_of_device(storage: Any, location: str) -> Any:
+    return storage.cuda() if location.startswith("cuda") else storage
+
+
+def _modules_out_of_reach() -> list[types.ModuleType]:
+    """Modules that were loaded straight from a path, and that a worker could not import by name."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        spec = vars(module).get("__spec__") if type(module) is types.ModuleType else None
+        if spec is None or spec.name != name or not isinstance(spec.loader, SourceFileLoader):
+            continue
+        if "." not in name and not any(_finds(finder, name) for finder in sys.meta_path):
+            found.append(module)
+    return found
+
+
+def _finds(finder: Any, name: str) -> bool:
+    return hasattr(finder, "find_spec") and finder.find_spec(name, None) is not None
+
+
+@contextlib.contextmanager
+def _by_value(modules: list[types.ModuleType]) -> Iterator[None]:
+    import cloudpickle
+
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield

@@ -1,0 +1,95 @@
+"""Events to sinks. Each sink has a thread, so a slow disk or terminal holds up nothing else."""
+
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Protocol
+
+import msgspec
+
+from instep.events import Evaluated, Event, Log, Stepped
+
+_MOST_WAITING = 20_000  # Events, past which a sink misses log records. It never misses a step.
+
+
+class Sink(Protocol):
+    def write(self, event: Event) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._outlets: list[_Outlet] = []
+
+    def add(self, name: str, sink: Sink) -> None:
+        """Events for the sink wait until `open`."""
+        self._outlets.append(_Outlet(name, sink, self.warn))
+
+    def open(self) -> None:
+        for outlet in self._outlets:
+            if outlet.ident is None:
+                outlet.start()
+
+    def emit(self, event: Event) -> None:
+        """From any thread. Records get the time here, since the driver has no wall clock."""
+        if isinstance(event, Stepped | Evaluated):
+            record = {"step": event.record["step"], "time": time.time(), **event.record}
+            event = msgspec.structs.replace(event, record=record)
+        elif isinstance(event, Log) and event.time is None:
+            event = msgspec.structs.replace(event, time=time.time())
+        for outlet in self._outlets:
+            outlet.put(event)
+
+    def warn(self, message: str) -> None:
+        self.emit(Log("WARNING", message))
+
+    def marker(self, name: str) -> threading.Event:
+        """Set once the named sink has written all that was emitted before this call."""
+        marker = threading.Event()
+        next(outlet for outlet in self._outlets if outlet.name == name).queue.put(marker)
+        return marker
+
+    def close(self) -> None:
+        for outlet in reversed(
+            self._outlets
+        ):  # The terminal is last, and shows the others' faults.
+            if outlet.ident is not None:
+                outlet.queue.put(None)
+                outlet.join()
+
+
+class _Outlet(threading.Thread):
+    def __init__(self, name: str, sink: Sink, warn: Callable[[str], None]) -> None:
+        super().__init__(name=name, daemon=True)
+        self._sink, self._warn = sink, warn
+        self.queue: SimpleQueue[Event | threading.Event | None] = SimpleQueue()
+        self._dropped = 0
+        self._failed = False
+
+    def put(self, event: Event) -> None:
+        if isinstance(event, Log) and self.queue.qsize() >= _MOST_WAITING:
+            self._dropped += 1
+        else:
+            self.queue.put(event)
+
+    def run(self) -> None:
+        while (item := self.queue.get()) is not None:
+            if isinstance(item, threading.Event):
+                item.set()
+            else:
+                self._guarded(self._sink.write, item)
+            if self._dropped and self.queue.qsize() <= 1:
+                note = f"{self._dropped:,} log records came too fast for {self.name}"
+                self._dropped = 0
+                self._guarded(self._sink.write, Log("WARNING", note, time=time.time()))
+        self._guarded(self._sink.close)
+
+    def _guarded(self, action: Callable[..., None], *arguments: Event) -> None:
+        try:
+            action(*arguments)
+        except Exception as error:  # noqa: BLE001 - No fault in reporting may end the training.
+            if not self._failed:
+                self._failed = True
+                self._warn(f"cannot write to {self.name}: {error}")

@@ -1,0 +1,47 @@
+"""Rates and shares over the last few seconds of steps."""
+
+from collections import Counter, defaultdict, deque
+
+from instep.events import PHASES, Record
+
+_SECONDS = 5.0
+_LEAST_STEPS = 3
+
+
+class Window:
+    def __init__(self) -> None:
+        self._records: deque[Record] = deque()
+        self._seconds = 0.0
+
+    def add(self, record: Record) -> None:
+        records = self._records
+        records.append(record)
+        self._seconds += record["seconds"]
+        while len(records) > _LEAST_STEPS and self._seconds - records[0]["seconds"] > _SECONDS:
+            self._seconds -= records.popleft()["seconds"]
+
+    @property
+    def last(self) -> Record | None:
+        return self._records[-1] if self._records else None
+
+    @property
+    def step_seconds(self) -> float:
+        return max(self._seconds, 1e-6) / len(self._records)
+
+    @property
+    def samples_per_second(self) -> float:
+        samples: int = sum(record["samples"] for record in self._records)
+        return samples / len(self._records) / self.step_seconds
+
+    def members(self) -> dict[str, dict[str, float]]:
+        """For each present member, its share of the samples, and its seconds per step by phase."""
+        sums: dict[str, Counter[str]] = defaultdict(Counter)
+        for record in self._records:
+            for member, figures in record["members"].items():
+                sums[member].update(figures)
+        samples = sum(record["samples"] for record in self._records)
+        return {
+            member: {"share": sums[member]["samples"] / samples}
+            | {phase: sums[member][phase] / len(self._records) for phase in PHASES}
+            for member in self._records[-1]["members"]
+        }

@@ -1,0 +1,177 @@
+"""From the nodes that the members hold to the root of the tree on every member.
+
+The flat gradient is cut into one slice per member. In the first swap each node's slices go to their
+owners, who finish the tree; in the second the owners send the finished slices to everyone. With one
+node per member that is an all-reduce's traffic. The rest of a tally is small, or wanted whole, so
+it goes to everyone as *notes* and each member finishes that tree itself.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+import torch
+from torch import Tensor
+
+from instep.compute.buffers import Change
+from instep.compute.layout import ALIGNMENT, Layout
+from instep.compute.tally import Tally
+from instep.events import sendable
+from instep.net.group import CollectiveGroup, Group, Rendezvous
+from instep.net.message import Message
+from instep.state import codec
+from instep.sync.control.messages import Broken, Publish, Reduce, Regroup
+from instep.sync.control.tree import Node, fold
+
+_SMALLEST_SLICE = 16_384  # Elements. Below this, one more message costs more than it saves.
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A member's place in a group."""
+
+    group: Group
+    rank: int
+    size: int
+    layout: Layout
+    device: torch.device
+
+    def slices(self, flats: list[Tensor], rank: int) -> list[Tensor]:
+        """The part of each vector that `rank` owns, which may be empty."""
+        widths = [-(-len(flat) // (self.size * ALIGNMENT)) * ALIGNMENT for flat in flats]
+        widths = [max(width, _SMALLEST_SLICE) for width in widths]
+        return [flat[rank * w : (rank + 1) * w] for flat, w in zip(flats, widths, strict=True)]
+
+
+def exchange(
+    seat: Seat, nodes: list[tuple[Node, int]], mine: dict[Node, Tally], gradients: bool
+) -> Tally:
+    """The total. `mine` is only read, so it is still good for another try if this one fails."""
+    count = nodes[-1][0].stop
+    peers = [rank for rank in range(seat.size) if rank != seat.rank]
+    senders = sorted({rank for _, rank in nodes} - {seat.rank})
+    flats = {n: seat.layout.flatten(t.dense, seat.device) for n, t in mine.items() if gradients}
+    # The copy of the first node becomes the total, once its other slices have been sent.
+    total = next(iter(flats.values()), None) or (
+        seat.layout.blank(seat.device) if gradients else []
+    )
+    owned = seat.slices(total, seat.rank)
+    parts = {
+        node: seat.slices(flats[node], seat.rank)
+        if node in flats
+        else list(map(torch.empty_like, owned))
+        for node, _ in nodes
+    }
+    notes = {seat.rank: _write_notes(mine)} if mine else {}
+    lengths = {rank: torch.zeros(1, dtype=torch.int64) for rank in senders}
+    seat.group.swap(
+        [(peer, s) for peer in peers for flat in flats.values() for s in seat.slices(flat, peer)]
+        + [(peer, torch.tensor([len(own)])) for peer in peers for own in notes.values()],
+        [(rank, part) for node, rank in nodes if rank != seat.rank for part in parts[node]]
+        + list(lengths.items()),
+    )
+    for index, target in enumerate(owned):
+        _sum_into(target, count, [(node, part[index]) for node, part in parts.items()])
+    incoming = {rank: torch.empty(int(n), dtype=torch.uint8) for rank, n in lengths.items()}
+    seat.group.swap(
+        [(peer, tensor) for peer in peers for tensor in (*owned, *notes.values())],
+        [(peer, part) for peer in peers for part in seat.slices(total, peer)]
+        + list(incoming.items()),
+    )
+    tally, used = _read_notes(count, list((notes | incoming).values()), seat.device)
+    tally.dense = seat.layout.views(total, used)
+    return tally
+
+
+def _sum_into(target: Tensor, count: int, parts: list[tuple[Node, Tensor]]) -> None:
+    def add(left: Tensor, right: Tensor) -> Tensor:
+        # Addition commutes to the last bit, so the sum may land in whichever spares a copy.
+        return right.add_(left) if right.data_ptr() == target.data_ptr() else left.add_(right)
+
+    root = fold(count, parts, add)
+    if root.data_ptr() != target.data_ptr():
+        target.copy_(root)
+
+
+def _write_notes(mine: dict[Node, Tally]) -> Tensor:
+    notes = [
+        (tuple(node), vars(tally) | {"dense": list(tally.dense), "buffers": vars(tally.buffers)})
+        for node, tally in mine.items()
+    ]
+    return torch.frombuffer(bytearray(codec.dumps(notes)), dtype=torch.uint8)
+
+
+def _read_notes(count: int, notes: list[Tensor], device: torch.device) -> tuple[Tally, list[int]]:
+    """The total without its dense gradients, and the numbers of those that any node has."""
+    tallies, used = [], set()
+    for note in notes:
+        for node, fields in codec.loads(note.numpy().tobytes(), device):
+            used.update(fields.pop("dense"))
+            fields["buffers"] = Change(**fields["buffers"])
+            tallies.append((Node(*node), Tally(**fields)))
+    return fold(count, tallies, Tally.absorb), sorted(used)
+
+
+class Exchanger(threading.Thread):
+    """One generation's exchanges, on a thread that can be abandoned if it gets stuck. Being apart
+    from the computing thread, it also lets a round close while this member is still busy."""
+
+    def __init__(
+        self,
+        name: str,
+        regroup: Regroup,
+        layout: Layout,
+        device: torch.device,
+        send: Callable[[Message], None],
+        deliver: Callable[[Reduce, int, Tally, float], None],
+    ) -> None:
+        super().__init__(name=f"generation-{regroup.generation}", daemon=True)
+        self.generation, self.rank = regroup.generation, regroup.members.index(name)
+        self.store = Rendezvous(lambda key, value: send(Publish(regroup.generation, key, value)))
+        self._regroup, self._layout, self._device = regroup, layout, device
+        self._send, self._deliver = send, deliver
+        self._orders: SimpleQueue[tuple[Reduce, dict[Node, Tally]] | None] = SimpleQueue()
+
+    def submit(self, order: Reduce, held: dict[Node, Tally]) -> None:
+        self._orders.put((order, {n: held[n] for n, rank in order.nodes if rank == self.rank}))
+
+    def abandon(self) -> None:
+        self.store.cancel()
+        self._orders.put(None)
+
+    def run(self) -> None:
+        seat = None
+        try:
+            seat = self._take_seat()
+            while self._serve(seat):
+                pass
+        except Exception as error:  # noqa: BLE001 - The driver decides whether to try again.
+            self._send(Broken(self.generation, sendable(f"{type(error).__name__}: {error}")))
+        if seat is not None:
+            seat.group.close()  # Fails whoever still waits on this member.
+
+    def _take_seat(self) -> Seat | None:
+        size = len(self._regroup.members)
+        if size == 1:
+            return None
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        if self._regroup.nccl:
+            group: Group = CollectiveGroup(self.store, self.rank, size, self._device)
+        else:
+            group = Group(self.store, self.rank, size)
+        return Seat(group, self.rank, size, self._layout, self._device)
+
+    def _serve(self, seat: Seat | None) -> bool:
+        item = self._orders.get()
+        if item is None or self.store.cancelled:
+            return False
+        (order, mine), start = item, time.perf_counter()
+        if seat is None:
+            (total,) = mine.values()
+        else:
+            total = exchange(seat, order.nodes, mine, order.round.ends_step)
+        self._deliver(order, self.generation, total, time.perf_counter() - start)
+        return True

@@ -1,0 +1,16 @@
+"""What a worker process is told when it starts."""
+
+import msgspec
+
+from instep.launch.source import Source
+
+IN_WORKER = "INSTEP_WORKER"  # This environment variable holds the worker's name.
+
+
+class Orders(msgspec.Struct, frozen=True):
+    name: str
+    address: str
+    secret: bytes
+    gpu: int | None
+    threads: int
+    source: Source

@@ -1,0 +1,149 @@
+"""A member's computing thread: micro-batches in, updates applied, state handed out."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import safetensors.torch
+
+from instep.compute.batches import Batches, LoadError, data_name
+from instep.compute.blame import blame
+from instep.compute.loader import Loader
+from instep.compute.passes import Passes
+from instep.compute.replica import Replica
+from instep.compute.stopwatch import Stopwatch
+from instep.compute.tally import Tally
+from instep.errors import InstepError, describe
+from instep.events import Record, sendable
+from instep.net.message import Message
+from instep.plan import Plan, Spec
+from instep.state import codec, snapshot, weights
+from instep.sync.control import messages as m
+from instep.sync.desk import Desk, Piece, Total
+
+
+class Worker:
+    def __init__(
+        self,
+        replica: Replica,
+        plan: Plan,
+        batches: Batches,
+        loader: Loader,
+        desk: Desk,
+        send: Callable[[Message], None],
+    ) -> None:
+        self._replica, self._plan, self._batches, self._loader = replica, plan, batches, loader
+        self._desk, self._send = desk, send
+        self._stopwatch = Stopwatch(replica.device)
+        self._passes = Passes(replica, plan, self._load, self._stopwatch)
+
+    def run(self) -> None:
+        while True:
+            match task := self._desk.next():
+                case Piece():
+                    self._compute(task)
+                case Total():
+                    self._apply(task)
+                case m.Export():
+                    self._send(self._export(task))
+                case m.Restore():
+                    self._restore(task)
+                case m.Stop():
+                    return
+            del task  # A total is as large as the model.
+
+    def _compute(self, piece: Piece) -> None:
+        self._piece, start = piece, time.perf_counter()
+        try:
+            tally = self._pass(piece.round, piece.round.spec(piece.number))
+        except InstepError:
+            raise
+        except Exception as error:  # noqa: BLE001 - The job may raise anything, and a retry may do.
+            self._desk.fail(piece, sendable(self._explain(piece, error)))
+            return
+        moved = None
+        if piece.round.kind in (m.Kind.GRADIENT, m.Kind.EMBED):
+            moved = next(iter(tally.buffers.final), None)
+        elif piece.round.kind is m.Kind.PREDICT:
+            self._send(m.Predicted(piece.number, pieces=[codec.dumps(tally.rows.pop())]))
+        self._desk.finish(piece, tally, time.perf_counter() - start, moved)
+
+    def _pass(self, round_: m.Round, spec: Spec) -> Tally:
+        match round_.kind:
+            case m.Kind.GRADIENT:
+                return self._passes.gradient(spec, round_.chained)
+            case m.Kind.EMBED:
+                return self._passes.embed(spec, round_.chained)
+            case m.Kind.BACKPROPAGATE:
+                return self._passes.backpropagate(spec, round_.chained)
+            case m.Kind.EVALUATE:
+                return self._passes.evaluate(spec)
+            case m.Kind.PREDICT:
+                return self._passes.predict(spec)
+
+    def _apply(self, total: Total) -> None:
+        round_, record = total.round, None
+        self._stopwatch.add("reduce", total.seconds)
+        # A newcomer's state may be past the first totals that it received.
+        if round_.step == self._replica.step + round_.trains:
+            record = self._use(round_, total.tally)
+        self._send(m.Applied(round_, record, self._stopwatch.take()))
+
+    def _use(self, round_: m.Round, total: Tally) -> Record | None:
+        if round_.kind is m.Kind.EVALUATE:
+            return self._passes.summarize(total)
+        if round_.kind is m.Kind.EMBED:
+            self._passes.gathered(total)
+            return None
+        self._loader.forget()
+        with self._stopwatch("update"):
+            return self._replica.update(total, len(self._plan.batch(*round_.batch)))
+
+    def _load(self, spec: Spec) -> Any:
+        self._loader.expect(self._expected(spec))
+        return self._loader.load(spec, keep=self._piece.round.kind is m.Kind.EMBED)
+
+    def _expected(self, spec: Spec) -> Iterator[Spec]:
+        """From `spec` on, what this worker is likely to load. A chained round runs up to its own
+        micro-batches through all the earlier ones."""
+        piece, round_ = self._piece, self._piece.round
+        yield from map(round_.spec, range(spec.number, piece.number + 1))
+        yield from map(round_.spec, piece.following)
+        if round_.trains:
+            guess = range(piece.first_deal[-1] + 1) if round_.chained else piece.first_deal
+            for step in range(round_.step + 1, min(round_.step + 3, self._plan.steps + 1)):
+                count = self._plan.micro_batches("train", step)
+                yield from (Spec("train", step, number) for number in guess if number < count)
+
+    def _explain(self, piece: Piece, error: Exception) -> str:
+        spec, predicting = piece.round.spec(piece.number), piece.round.kind is m.Kind.PREDICT
+
+        def run(indices: list[int]) -> None:
+            if isinstance(error, LoadError):
+                return  # Its message has the sample, and loading here could crash the worker.
+            batch = self._batches.unpack(self._batches.make(spec, indices), self._replica.device)
+            self._passes.try_out(spec, batch, predicting)
+
+        text = str(error) if isinstance(error, LoadError) else describe(error)
+        if not piece.last_try or (isinstance(error, LoadError) and f"{data_name(spec)}[" in text):
+            return text
+        return f"{blame(data_name(spec), self._plan.indices(spec), error, run)}\n{text}"
+
+    def _export(self, export: m.Export) -> m.Exported:
+        model = self._replica.model
+        if export.what != "snapshot":
+            pieces = [weights.model_file(model)] if export.what == "model" else []
+            return m.Exported(export.request, weights.digest(model), pieces=pieces)
+        try:
+            return m.Exported(export.request, pieces=[snapshot.take(self._replica)])
+        except codec.UnstorableError as error:
+            return m.Exported(export.request, error=f"in the optimizer, {error}", pieces=[])
+
+    def _restore(self, message: m.Restore) -> None:
+        data = b"".join(message.pieces)
+        if message.what == "snapshot":
+            snapshot.restore(self._replica, data)
+        else:
+            weights.load_weights(self._replica.model, safetensors.torch.load(data))
+            self._replica.buffers.settle()
+        self._send(m.Restored())
