@@ -1,0 +1,1 @@
+"""Ready-made jobs, built on the public API alone. Each module has a function `job`."""

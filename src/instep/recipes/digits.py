@@ -1,0 +1,40 @@
+"""scikit-learn's 1,797 handwritten digits of 8 by 8 pixels. Needs no download."""
+
+import torch
+
+import instep
+from instep.recipes._classifier import Pictures, classifier_job
+
+
+def job(
+    *,
+    epochs: int = 12,
+    batch_size: int = 128,
+    micro_batch_size: int = 32,
+    lr: float = 5e-3,
+    seed: int = 0,
+    precision: str = "fp32",
+) -> instep.Job:
+    """Trains on four digits in five, and evaluates on the fifth."""
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        raise instep.JobError(
+            "the digits recipe needs scikit-learn, which instep's `recipes` extra brings: "
+            "pip install scikit-learn"
+        ) from None
+    digits = load_digits()
+    pictures = torch.tensor(digits.images * (255 / 16)).round().byte()
+    labels = torch.tensor(digits.target)
+    held_out = torch.arange(len(labels)) % 5 == 0
+    return classifier_job(
+        Pictures(pictures[~held_out], labels[~held_out]),
+        Pictures(pictures[held_out], labels[held_out]),
+        width=16,
+        lr=lr,
+        epochs=epochs,
+        batch_size=batch_size,
+        micro_batch_size=micro_batch_size,
+        seed=seed,
+        precision=precision,
+    )
