@@ -1,10 +1,11 @@
-"""A shuffle that is computed and never stored: a keyed permutation, asked one position at a time.
+"""A shuffle that is computed and never stored: a keyed permutation, asked for any position.
 
 Positions are laid on a near-square grid that just covers the data. A Feistel network permutes the
 grid, and the few cells that land beyond the data are permuted again until they land within it
 (cycle walking), which keeps the whole a bijection.
 """
 
+import functools
 import hashlib
 import math
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _ROUNDS = 8
+_BLOCK = 2048  # Positions computed at once, which costs little more than one.
 _SMALLEST_SIDE = 4  # On a narrower grid, some orders are far likelier than others.
 
 
@@ -23,12 +25,21 @@ def derive_key(*parts: int | str) -> int:
 
 def shuffled(positions: range, size: int, key: int) -> list[int]:
     """What stands at `positions` in the permutation of `range(size)` that `key` selects."""
+    indices: list[int] = []
+    for start in range(positions.start - positions.start % _BLOCK, positions.stop, _BLOCK):
+        block = _block(start, size, key)
+        indices += block[max(positions.start - start, 0) : positions.stop - start].tolist()
+    return indices
+
+
+@functools.lru_cache(maxsize=4)
+def _block(start: int, size: int, key: int) -> NDArray[np.uint64]:
     side = np.uint64(max(_SMALLEST_SIDE, math.isqrt(size - 1) + 1))
     keys = [np.uint64(derive_key(key, round_)) for round_ in range(_ROUNDS)]
-    cells = _permute(np.arange(positions.start, positions.stop, dtype=np.uint64), side, keys)
+    cells = _permute(np.arange(start, min(start + _BLOCK, size), dtype=np.uint64), side, keys)
     while (beyond := cells >= np.uint64(size)).any():
         cells[beyond] = _permute(cells[beyond], side, keys)
-    return list(cells.tolist())
+    return cells
 
 
 def _permute(

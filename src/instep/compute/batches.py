@@ -53,7 +53,7 @@ class Batches:
             doing = "collating the batch"
             batch = (self._job.collate or default_collate)(samples)
             doing = "passing the batch to its worker"
-            return self._pack(batch)
+            return _Packer(self._classes).pack(batch)
         except Exception as error:
             if isinstance(doing, int):
                 doing = f"loading {data_name(spec)}[{doing}]"
@@ -61,47 +61,54 @@ class Batches:
 
     def unpack(self, packed: bytes, device: torch.device) -> Any:
         """A fresh copy of the batch, with every tensor in it on `device`."""
-        classes, view = self._classes, memoryview(packed)
-        tensors: dict[int, Tensor] = {}
+        return _Unpacker(packed, self._classes, device).load()
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: Any) -> Any:
-                if isinstance(key, int):
-                    return classes[key]
-                number, offset, shape, strides, dtype, requires_grad = key
-                if number not in tensors:
-                    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-                    _memory(tensor)[:] = view[offset : offset + tensor.nbytes]
-                    tensors[number] = tensor.to(device).requires_grad_(requires_grad)
-                return tensors[number]
 
-        start = int.from_bytes(view[-8:], "little")
-        return Unpickler(io.BytesIO(view[start:-8])).load()
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Writes the tensors' memory, then the pickle of the rest, then where that pickle starts."""
 
-    def _pack(self, batch: Any) -> bytes:
-        """The tensors' memory, then the pickle of the rest, then where that pickle starts."""
-        classes, stream = self._classes, io.BytesIO()
-        memories: list[memoryview] = []
-        keys: dict[int, tuple[Tensor, Any]] = {}  # Holds each tensor, so no id is used twice.
-        size = 0
+    def __init__(self, classes: dict[int, type]) -> None:
+        self._stream, self._classes = io.BytesIO(), classes
+        self._keys: dict[int, tuple[Tensor, Any]] = {}  # Holds the tensor, so its id stays its own.
+        self._memories: list[memoryview] = []
+        self._size = 0
+        super().__init__(self._stream, pickle.HIGHEST_PROTOCOL)
 
-        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-            def persistent_id(self, value: Any) -> Any:
-                nonlocal size
-                if isinstance(value, type):
-                    return id(value) if id(value) in classes else None
-                if type(value) is not Tensor or not _is_plain(value):
-                    return None
-                if id(value) not in keys:
-                    dense = _without_gaps(value.detach().cpu().resolve_conj().resolve_neg())
-                    form = (tuple(dense.shape), dense.stride(), dense.dtype, value.requires_grad)
-                    keys[id(value)] = value, (len(keys), size, *form)
-                    memories.append(_memory(dense))
-                    size += dense.nbytes
-                return keys[id(value)][1]
+    def pack(self, batch: Any) -> bytes:
+        self.dump(batch)
+        tail = [self._stream.getvalue(), self._size.to_bytes(8, "little")]
+        return b"".join([*self._memories, *tail])
 
-        Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(batch)
-        return b"".join([*memories, stream.getbuffer(), size.to_bytes(8, "little")])
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, type):
+            return id(value) if id(value) in self._classes else None
+        if type(value) is not Tensor or not _is_plain(value):
+            return None
+        if id(value) not in self._keys:
+            dense = _without_gaps(value.detach().cpu().resolve_conj().resolve_neg())
+            form = (tuple(dense.shape), dense.stride(), dense.dtype, value.requires_grad)
+            self._keys[id(value)] = value, (len(self._keys), self._size, *form)
+            self._memories.append(_memory(dense))
+            self._size += dense.nbytes
+        return self._keys[id(value)][1]
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, packed: bytes, classes: dict[int, type], device: torch.device) -> None:
+        self._view, self._classes, self._device = memoryview(packed), classes, device
+        self._tensors: dict[int, Tensor] = {}
+        super().__init__(io.BytesIO(self._view[int.from_bytes(packed[-8:], "little") : -8]))
+
+    def persistent_load(self, key: Any) -> Any:
+        if isinstance(key, int):
+            return self._classes[key]
+        number, offset, shape, strides, dtype, requires_grad = key
+        if number not in self._tensors:
+            # Copied, not viewed: a matrix product's last bits can depend on its input's alignment.
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+            _memory(tensor)[:] = self._view[offset : offset + tensor.nbytes]
+            self._tensors[number] = tensor.to(self._device).requires_grad_(requires_grad)
+        return self._tensors[number]
 
 
 def _is_plain(tensor: Tensor) -> bool:

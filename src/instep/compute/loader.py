@@ -151,6 +151,9 @@ class _Process:
         status = 1
         try:
             torch.set_num_threads(1)
+            os.nice(
+                5
+            )  # On a full machine, load while the worker waits rather than while it computes.
             self._take_logs()  # These are the worker's to send.
             while request := worker.recv(_REQUEST_BYTES, socket.MSG_WAITALL):
                 packed, error = b"", None

@@ -5,6 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+# glibc otherwise returns each freed gradient to the kernel, and faults it in again a moment later.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+
 
 def count_gpus() -> int:
     if not any(os.path.exists(path) for path in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")):
@@ -40,5 +43,6 @@ def worker_environment(threads: int) -> dict[str, str]:
     defaults = {
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS is repeatable only with this.
         "PYTHONFAULTHANDLER": "1",
+        **KEEP_FREED_MEMORY,
     }
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | required

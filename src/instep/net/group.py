@@ -5,10 +5,13 @@ next generation forms a new one: Gloo cannot interrupt an operation, and NCCL's 
 abandoned operation may write to its buffers at any later time, so those are never used again.
 """
 
+import contextlib
+import os
+import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -70,7 +73,8 @@ class Group:
         self._engine = self._connect(rank)
 
     def _connect(self, rank: int) -> Any:
-        return dist.ProcessGroupGloo(self._store, rank, self._size, _PATIENCE)
+        with _without_preemption():
+            return dist.ProcessGroupGloo(self._store, rank, self._size, _PATIENCE)
 
     def swap(self, sends: Transfers, receives: Transfers) -> None:
         """Every member calls this. Between two members, the nth send fills the nth receive."""
@@ -144,3 +148,22 @@ class CollectiveGroup(Group):
         for rank, tensor in transfers:
             splits[rank] += tensor.nbytes
         return splits
+
+
+@contextlib.contextmanager
+def _without_preemption() -> Iterator[None]:
+    """Threads that start in here do not push another off its core when they wake.
+
+    Gloo's network thread spins while a sender holds its lock. If it has taken that sender's core,
+    it spins for a whole time slice, which is milliseconds for every swap.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with contextlib.suppress(OSError):  # A sandbox may forbid it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

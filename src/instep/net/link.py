@@ -67,7 +67,7 @@ class Hub:
         while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
             sender, *frames = self._socket.recv_multipart(copy=False)
             name = sender.bytes.decode()
-            descriptor = int(frames[0].get(zmq.SRCFD))  # type: ignore[arg-type]
+            descriptor = int(frames[0].get(zmq.SRCFD))
             if self._names.get(descriptor) != name and name not in closed:
                 closed += self._closed()
                 self._names[descriptor] = name

@@ -1,9 +1,11 @@
 """How long each member takes for a micro-batch, and the deal that follows from it."""
 
 import heapq
+import statistics
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
-_NEWS = 0.25  # The weight of one measurement. The mean is geometric, so an outlier counts little.
+_REMEMBERED = 11  # Measurements. Their median ignores a hiccup, and soon follows a real change.
 _HOPE = 0.98  # What a round without work does to an estimate, so that the member is tried again.
 _WORTH_A_CHANGE = 0.95  # Workers prefetch on the guess that the next deal is like the last.
 
@@ -13,6 +15,7 @@ class Speeds:
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = {}
+        self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self._last_deal: dict[str, int] = {}
 
     @property
@@ -20,11 +23,12 @@ class Speeds:
         return bool(self._seconds)
 
     def observe(self, member: str, seconds: float) -> None:
-        seconds = max(seconds, 1e-6)
-        self._seconds[member] = self._seconds.get(member, seconds) ** (1 - _NEWS) * seconds**_NEWS
+        self._recent[member].append(max(seconds, 1e-6))
+        self._seconds[member] = statistics.median_low(self._recent[member])
 
     def forget(self, member: str) -> None:
         self._seconds.pop(member, None)
+        self._recent.pop(member, None)
 
     def costs(self, members: Sequence[str]) -> dict[str, float]:
         """Seconds per micro-batch. A member that was never measured is taken to be typical."""
@@ -43,6 +47,7 @@ class Speeds:
         for member, share in deal.items():
             if not share and member in self._seconds:
                 self._seconds[member] = max(self._seconds[member] * _HOPE, 1e-6)
+                self._recent[member].clear()
         return deal
 
 
