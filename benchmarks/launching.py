@@ -1,0 +1,54 @@
+"""Starting either side of a benchmark as its users would, in processes of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from instep.launch.machine import worker_environment
+
+HERE = Path(__file__).parent
+
+
+def start_instep(workload: str, steps: int, workers: int, out: Path) -> subprocess.Popen[str]:
+    """With all defaults: exactness, prefetching, the run folder and TensorBoard are on."""
+    command = [sys.executable, "-m", "instep", "train", str(HERE / "workloads.py")]
+    command += ["--set", f"workload={workload}", "--set", f"steps={steps}"]
+    command += ["--workers", str(workers), "--out", str(out)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def output_of(process: subprocess.Popen[str]) -> str:
+    output, _ = process.communicate()
+    if process.returncode:
+        sys.exit(f"{process.args} failed:\n{output}")
+    return output
+
+
+def records_in(out: Path) -> list[dict]:
+    path = out / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def step_ends_of_instep(workload: str, steps: int, workers: int, folder: Path) -> list[float]:
+    output_of(start_instep(workload, steps, workers, folder))
+    return [record["time"] for record in records_in(folder)]
+
+
+def step_ends_of_ddp(
+    workload: str, steps: int, workers: int, folder: Path, loaders: int
+) -> list[float]:
+    command = [sys.executable, str(HERE / "ddp.py"), workload, str(steps), str(loaders)]
+    environment = os.environ | worker_environment(threads=1)  # The allocator's tuning, too.
+    processes = [
+        subprocess.Popen(
+            [*command, str(folder / "store")],
+            env=environment | {"RANK": str(rank), "WORLD_SIZE": str(workers)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(workers)
+    ]
+    outputs = [output_of(process) for process in processes]
+    return json.loads(outputs[0].splitlines()[-1])

@@ -1,0 +1,103 @@
+"""The benchmarks' jobs. DDP's script reads the same `Job`, so both sides do the same work."""
+
+import os
+import random
+import time
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
+
+import instep
+from instep.recipes import fashion_mnist
+
+SLEEPS = (0.02, 0.02, 0.02, 0.08)  # Seconds per micro-batch, by worker.
+
+
+def job(workload: str, steps: int) -> instep.Job:
+    return {"reference": reference, "uneven": uneven, "noisy": noisy}[workload](steps)
+
+
+def reference(steps: int) -> instep.Job:
+    """MLP 784-1024-1024-10 with AdamW, on 8 micro-batches of 128."""
+    return instep.Job(
+        model=lambda: _mlp(784, 1024, 1024, 10),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters()),
+        data=_fashion(multiple_of=1024),
+        loss=lambda model, batch: cross_entropy(model(batch[0]), batch[1]),
+        batch_size=1024,
+        micro_batch_size=128,
+        steps=steps,
+    )
+
+
+def uneven(steps: int) -> instep.Job:
+    """A small model on 32 micro-batches of 16, each with a sleep that depends on the worker."""
+    rank = int(os.environ.get("RANK") or os.environ["INSTEP_WORKER"].removeprefix("w"))
+
+    def loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+        time.sleep(SLEEPS[rank])
+        return cross_entropy(model(batch[0]), batch[1])
+
+    return instep.Job(
+        model=lambda: _mlp(784, 32, 10),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters()),
+        data=_fashion(multiple_of=512),
+        loss=loss,
+        batch_size=512,
+        micro_batch_size=16,
+        steps=steps,
+    )
+
+
+def noisy(steps: int) -> instep.Job:
+    """Dropout, BatchNorm, and augmentation that draws from all three global generators."""
+    return instep.Job(
+        model=lambda: nn.Sequential(
+            nn.Conv2d(1, 16, 3, stride=2),
+            nn.BatchNorm2d(16),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Dropout(0.3),
+            nn.Linear(16 * 13 * 13, 10),
+        ),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters()),
+        data=_Augmented(_fashion(multiple_of=1)),
+        loss=lambda model, batch: cross_entropy(model(batch[0]), batch[1]),
+        batch_size=350,
+        micro_batch_size=32,
+        steps=steps,
+        clip_grad_norm=1.0,
+    )
+
+
+class _Augmented:
+    def __init__(self, data: TensorDataset) -> None:
+        self._data = data
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        pixels, label = self._data[index]
+        picture = pixels.view(1, 28, 28).roll(int(np.random.randint(-2, 3)), dims=1)
+        picture = picture.flip(2) if random.random() < 0.5 else picture
+        return picture + 0.05 * torch.randn_like(picture), label
+
+
+def _mlp(*widths: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for index in range(len(widths) - 1):
+        layers += [nn.Linear(widths[index], widths[index + 1]), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def _fashion(multiple_of: int) -> TensorDataset:
+    """The training set, cut to whole batches so that every step is the same work."""
+    data = fashion_mnist.job(data=os.environ.get("FASHION_MNIST")).data
+    pictures, labels = zip(
+        *(data[i] for i in range(len(data) // multiple_of * multiple_of)), strict=True
+    )
+    return TensorDataset(torch.stack(pictures).flatten(1), torch.stack(labels))
