@@ -8,7 +8,7 @@ from typing import Protocol
 
 import msgspec
 
-from instep.events import Evaluated, Event, Log, Stepped
+from instep.events import Evaluated, Event, Finished, Log, Stepped
 
 _MOST_WAITING = 20_000  # Events, past which a sink misses log records. It never misses a step.
 
@@ -69,10 +69,14 @@ class _Outlet(threading.Thread):
         self._failed = False
 
     def put(self, event: Event) -> None:
-        if isinstance(event, Log) and self.queue.qsize() >= _MOST_WAITING:
+        crowded = self.queue.qsize() >= _MOST_WAITING
+        if crowded and isinstance(event, Log):
             self._dropped += 1
-        else:
-            self.queue.put(event)
+            return
+        if self._dropped and (not crowded or isinstance(event, Finished)):
+            note, self._dropped = f"{self._dropped:,} log records came too fast for {self.name}", 0
+            self.queue.put(Log("WARNING", note, time=time.time()))
+        self.queue.put(event)
 
     def run(self) -> None:
         while (item := self.queue.get()) is not None:
@@ -80,10 +84,6 @@ class _Outlet(threading.Thread):
                 item.set()
             else:
                 self._guarded(self._sink.write, item)
-            if self._dropped and self.queue.qsize() <= 1:
-                note = f"{self._dropped:,} log records came too fast for {self.name}"
-                self._dropped = 0
-                self._guarded(self._sink.write, Log("WARNING", note, time=time.time()))
         self._guarded(self._sink.close)
 
     def _guarded(self, action: Callable[..., None], *arguments: Event) -> None:

@@ -25,7 +25,8 @@ class _RunFile(msgspec.Struct):
 
 
 class RunFolder:
-    """Locked from construction to `close`. The lock dies with the process."""
+    """Locked until `close`, or the process's death. A new folder is made only by `begin`, so a job
+    that fails to load leaves none behind."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -36,19 +37,26 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._run_file = path / "run.json"
+        self._lock: int | None = None
+        if path.exists():
+            self._acquire()
+
+    def _acquire(self) -> None:
         try:
-            path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
-            raise RunError(f"cannot use {path} as the run folder: {error.strerror}") from None
+            raise RunError(f"cannot use {self.path} as the run folder: {error.strerror}") from None
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self.close()
-            raise RunError(f"another run is writing to {path}") from None
+            raise RunError(f"another run is writing to {self.path}") from None
 
     def close(self) -> None:
-        os.close(self._lock)
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
 
     def begin(
         self, job: dict[str, Any], arithmetic: str, steps: int, warn: Callable[[str], None]
@@ -57,6 +65,8 @@ class RunFolder:
 
         Lines written after that checkpoint are dropped, since their steps will run again.
         """
+        if self._lock is None:
+            self._acquire()
         checkpoint = self.checkpoints.newest(warn)
         if checkpoint is not None:
             if (before := self._check_same(job).arithmetic) != arithmetic:
@@ -70,8 +80,8 @@ class RunFolder:
                     f"past the job's {steps} steps: choose another folder"
                 )
         else:
-            ours = (self.metrics, self.evaluations, self.log) if not self._run_file.exists() else ()
-            for path in (self.model, *ours):
+            is_ours = self._run_file.exists() and self._read_run_file()
+            for path in (self.model, *([] if is_ours else [self.metrics, self.evaluations])):
                 if path.exists():
                     raise RunError(
                         f"{path} exists, with no checkpoint to go on from: choose another folder"
@@ -84,13 +94,16 @@ class RunFolder:
                 write_atomically(path, (line for line, r in _lines(path) if r["step"] <= last))
         return checkpoint
 
-    def _check_same(self, job: dict[str, Any]) -> _RunFile:
+    def _read_run_file(self) -> _RunFile:
         try:
             content = self._run_file.read_bytes()
             check_format(self._run_file, content, FORMAT)
-            before = msgspec.json.decode(content, type=_RunFile)
-        except (OSError, msgspec.DecodeError) as error:
-            raise RunError(f"cannot read {self._run_file}: {error}") from None
+            return msgspec.json.decode(content, type=_RunFile)
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise RunError(f"cannot read {self._run_file} as instep's: {error}") from None
+
+    def _check_same(self, job: dict[str, Any]) -> _RunFile:
+        before = self._read_run_file()
         if found := difference(before.job, msgspec.json.decode(msgspec.json.encode(job))):
             raise RunError(f"{self.path} holds another job ({found}): choose another folder")
         return before

@@ -65,9 +65,14 @@ def _scheduler_state(replica: Replica) -> Any:
 
 def _restore_optimizer(replica: Replica, stored: dict[str, Any]) -> None:
     optimizer = replica.optimizer
+    groups = optimizer.param_groups
     optimizer.load_state_dict(stored)
+    # torch makes new groups, and a hand-written scheduler may hold on to the old ones.
+    for group, loaded_group in zip(groups, optimizer.param_groups, strict=True):
+        group.update(loaded_group)
+    optimizer.param_groups = groups
     # torch casts the state to each parameter's type, which would round fp32 state of bf16 weights.
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = [p for group in groups for p in group["params"]]
     for number, entries in stored["state"].items():
         if not isinstance(number, int):
             continue
