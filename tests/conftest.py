@@ -1,0 +1,73 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+torch.set_num_threads(1)
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(autouse=True)
+def only_cpus(request, monkeypatch):
+    """The references run on the CPU, so on a machine with GPUs the workers must too."""
+    if request.node.get_closest_marker("gpu") is None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+class Shell:
+    """Runs commands in a folder of their own, and can find every process that they led to."""
+
+    def __init__(self, folder):
+        self.folder, self._mark = folder, uuid.uuid4().hex
+        self.environment = {"INSTEP_TEST": self._mark, "PYTHONPATH": str(Path(__file__).parent)}
+
+    def write(self, name, text):
+        (self.folder / name).write_text(textwrap.dedent(text))
+        return name
+
+    def start_python(self, *arguments, **options):
+        return subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | self.environment,
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
+        )
+
+    def start(self, *arguments, **options):
+        return self.start_python("-m", "instep", *arguments, **options)
+
+    def finish(self, process, status=0):
+        process.out, process.err = process.communicate(timeout=200)
+        assert process.returncode == status, f"{process.out}\n{process.err}"
+        return process
+
+    def run(self, *arguments, status=0):
+        process = self.finish(self.start(*arguments), status)
+        assert not self.survivors()
+        return process
+
+    def records(self, path):
+        text = (self.folder / path).read_text() if (self.folder / path).exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def survivors(self):
+        processes = psutil.process_iter(["environ"])
+        return [p for p in processes if (p.info["environ"] or {}).get("INSTEP_TEST") == self._mark]
+
+
+@pytest.fixture
+def shell(tmp_path):
+    shell = Shell(tmp_path)
+    yield shell
+    for process in shell.survivors():
+        process.kill()

@@ -1,0 +1,118 @@
+"""Several replicas in this process, with random deals and real Gloo groups between threads.
+
+It runs the production arithmetic and exchange without the seconds that a process takes to start.
+"""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import torch
+
+import instep
+from instep.compute.batches import Batches
+from instep.compute.passes import Passes
+from instep.compute.replica import Replica
+from instep.compute.stopwatch import Stopwatch
+from instep.compute.tally import Tally
+from instep.job import plan_of
+from instep.net.group import Group, Rendezvous
+from instep.plan import Spec
+from instep.state import snapshot
+from instep.state.weights import digest
+from instep.sync.control.tree import Forest, Node, cover
+from instep.sync.exchange import Seat, exchange
+
+CPU = torch.device("cpu")
+
+
+def form_groups(size, make=Group):
+    stores = []
+
+    def publish(key, value):
+        for store in stores:
+            store.deliver(key, value)
+
+    stores += [Rendezvous(publish) for _ in range(size)]
+    return on_threads(lambda rank: make(stores[rank], rank, size), size)
+
+
+def on_threads(function, size):
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(function, range(size)))
+
+
+class Inline:
+    def __init__(self, job, workers, seed=0, make_group=Group):
+        self.job, self.plan, self.random = job, plan_of(job), random.Random(seed)
+        self.batches = Batches(job, self.plan)
+        self.groups = form_groups(workers, make_group) if workers > 1 else None
+        self.members = [self.new_member() for _ in range(workers)]
+        self.records = []
+
+    def new_member(self):
+        def load(spec):
+            return self.batches.unpack(self.batches.make(spec), CPU)
+
+        replica = Replica(self.job, CPU)
+        return SimpleNamespace(
+            replica=replica, passes=Passes(replica, self.plan, load, Stopwatch(CPU))
+        )
+
+    def step(self, chained):
+        step = self.members[0].replica.step + 1
+        if isinstance(self.job.loss, instep.BatchLoss):
+            embedded = self.round(step, Passes.embed, chained)
+            for member, total in zip(self.members, embedded, strict=True):
+                member.passes.gathered(total)
+            totals = self.round(step, Passes.backpropagate, chained)
+        else:
+            totals = self.round(step, Passes.gradient, chained)
+        samples = len(self.plan.batch("train", step))
+        records = [m.replica.update(t, samples) for m, t in zip(self.members, totals, strict=True)]
+        self.records.append(records[0])
+
+    def round(self, step, compute, chained):
+        """Micro-batches go to random members in random order, and some are done twice."""
+        size, ranks = self.plan.micro_batches("train", step), range(len(self.members))
+        forests, held = [Forest(size, Tally.absorb) for _ in ranks], {r: set() for r in ranks}
+        for number in self.random.sample(range(size), size):
+            for rank in {self.random.choice(ranks) for _ in range(self.random.choice([1, 1, 2]))}:
+                tally = compute(self.members[rank].passes, Spec("train", step, number), chained)
+                forests[rank].add(Node(number, number + 1), tally)
+                held[rank].add(number)
+        if self.groups is None:
+            return [forests[0].root()]
+        nodes = cover(size, held)
+
+        def reduce(rank):
+            seat = Seat(self.groups[rank], rank, len(ranks), self.members[rank].replica.layout, CPU)
+            mine = {node: forests[rank].values[node] for node, r in nodes if r == rank}
+            return exchange(seat, nodes, mine, gradients=compute is not Passes.embed)
+
+        return on_threads(reduce, len(ranks))
+
+    def run(self, chained=False, replace_after=None):
+        for step in range(1, self.plan.steps + 1):
+            self.step(chained)
+            if step == replace_after:
+                state = snapshot.take(self.members[-1].replica)
+                self.members[0] = self.new_member()
+                snapshot.restore(self.members[0].replica, state)
+        digests = {digest(member.replica.model) for member in self.members}
+        assert len(digests) == 1, "the replicas differ"
+        replica = self.members[0].replica
+        return SimpleNamespace(
+            model=replica.model, replica=replica, digest=digests.pop(), history=self.records
+        )
+
+
+def train_exactly(job, chained=False):
+    """Train on 1, 2 and 3 replicas, one of which is replaced from a snapshot on the way. All must
+    end with the same bits and the same records."""
+    alone = Inline(job, 1).run(chained)
+    for workers in (2, 3):
+        together = Inline(job, workers, seed=workers).run(chained, replace_after=workers - 1)
+        assert together.digest == alone.digest
+        assert repr(together.history) == repr(alone.history)
+    return together

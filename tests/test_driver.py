@@ -1,0 +1,186 @@
+"""The driver's decisions, on a simulated clock."""
+
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from simulator import World, pair, whole_tree
+
+import instep
+from instep.sync.control.actions import Interrupted
+from instep.sync.control.dealer import Dealer
+from instep.sync.control.keeper import Saving
+from instep.sync.control.tree import Forest, Node, cover, fold
+
+
+def shares(record):
+    return [member["micro_batches"] for member in record["members"].values()]
+
+
+@given(st.lists(st.sets(st.integers(0, 3), min_size=1), min_size=1, max_size=70), st.randoms())
+def test_any_deal_in_any_order_sums_to_the_same_tree(holders, random):
+    size = len(holders)
+    held = {w: [n for n in range(size) if w in holders[n]] for w in range(4)}
+    forests = {w: Forest(size, pair) for w in held}
+    for w, numbers in held.items():
+        for number in random.sample(numbers, len(numbers)):
+            forests[w].add(Node(number, number + 1), number)
+    values = [(node, forests[w].values[node]) for node, w in cover(size, held)]
+    assert fold(size, values, pair) == whole_tree(0, size)
+
+
+def stormy_world(seed):
+    world = World(
+        [0.01, 0.02],
+        micro_batches=seed % 13 + 1,
+        steps=25,
+        seed=seed,
+        saving=Saving(every=4),
+        two_passes=seed % 3 == 0,
+        eval_samples=5,
+        eval_every=10,
+    )
+    random = world.random
+    world.latency = random.choice([1e-4, 1e-2, 0.1])
+
+    def cost(now):
+        return random.uniform(0.005, 0.03) * random.choice([1] * 20 + [50])
+
+    def fault():
+        holders = world.driver._roster.with_state()
+        spared = next(name for name in holders if name in world.members)
+        if random.random() < 0.5 and len(world.members) > 1:
+            world.kill(random.choice([name for name in world.members if name != spared]))
+        elif len(world.members) < 7:
+            world.join(cost)
+        world.later(random.expovariate(1 / (0.1 + 5 * world.latency)), "driver", fault)
+
+    world.later(0.01, "driver", fault)
+    flaky = {(random.randint(1, 25), random.randrange(13)) for _ in range(30)}
+    world.fails = lambda name, *place: place in flaky and not flaky.remove(place)
+    return world
+
+
+@pytest.mark.parametrize("first_seed", range(0, 300, 100))
+def test_each_micro_batch_counts_once_through_kills_joins_stalls_and_failures(first_seed):
+    for seed in range(first_seed, first_seed + 100):
+        world = stormy_world(seed).run()
+        assert world.end.error is None, seed
+        assert world.end.outcome.digest == "after 25"
+        assert [record["step"] for record in world.steps] == list(range(1, 26))
+        assert {record["samples"] for record in world.steps} == {seed % 13 + 1}
+        assert [record["step"] for record in world.evaluations] == [10, 20, 25]
+        assert world.saves[-1] == 25
+
+
+def test_the_storm_catches_a_driver_that_does_not_wait_for_its_recalls(monkeypatch):
+    monkeypatch.setattr(Dealer, "complete", property(lambda self: len(self._holders) == self.size))
+    with pytest.raises(KeyError):
+        for seed in range(300):
+            stormy_world(seed).run()
+
+
+def test_the_deal_follows_speed():
+    world = World([0.02, 0.02, 0.02, 0.08], micro_batches=32, steps=10).run()
+    assert [shares(record) for record in world.steps[1:]] == [[10, 10, 10, 2]] * 9
+
+
+def test_idle_members_take_over_even_before_speeds_are_known():
+    world = World([0.02, 0.02, 0.02, 0.08], micro_batches=32, steps=1).run()
+    assert world.steps[0]["seconds"] < 0.26  # An even deal would take 0.64.
+
+
+def test_a_member_that_is_stuck_in_a_micro_batch_holds_up_nobody():
+    world = World([0.01, lambda now: 600 if now > 0.1 else 0.01], micro_batches=8, steps=8).run()
+    assert world.end.outcome.step == 8
+    assert world.now < 4
+
+
+def test_a_member_cannot_fall_behind_without_bound():
+    stuck_once = lambda now: 600 if 0.1 < now < 1 else 0.01  # noqa: E731
+    world = World([0.01, stuck_once], micro_batches=8, steps=40, gradient_bytes=2**30).run()
+    assert sum(record["seconds"] > 500 for record in world.steps[:6]) == 1
+
+
+def test_a_member_that_was_too_slow_for_any_work_gets_some_once_it_recovers():
+    world = World([0.01, lambda now: 0.2 if now < 1 else 0.01], micro_batches=8, steps=120).run()
+    assert [8, 0] in map(shares, world.steps)
+    assert shares(world.steps[-1]) == [4, 4]
+
+
+def test_a_healthy_run_computes_nothing_twice():
+    assert World([0.02] * 3, micro_batches=10, steps=20).run().computed == 200
+
+
+def test_a_kill_costs_only_the_dead_members_micro_batches_of_that_step():
+    world = World([0.1, 0.1], micro_batches=8, steps=3)
+    world.later(0.65, "driver", lambda: world.kill("w1"))  # It is in its third of step 2.
+    assert world.run().computed == 3 * 8 + 3
+    assert [record["workers"] for record in world.steps] == [2, 1, 1]
+
+
+def test_the_run_fails_when_its_last_member_is_lost():
+    world = World([0.1], micro_batches=2, steps=9)
+    world.later(0.5, "driver", lambda: world.kill("w0"))
+    assert "every worker was lost, after step 2" in str(world.run().end.error)
+
+
+@pytest.mark.parametrize("workers", [1, 2, 5])
+def test_a_micro_batch_that_always_fails_is_tried_three_times(workers):
+    world, tries = World([0.01] * workers, micro_batches=8, steps=5), []
+    world.fails = lambda name, *place: place == (3, 5) and not tries.append(name)
+    assert "Micro-batch 5 of step 3 failed 3 times" in str(world.run().end.error)
+    assert len(tries) == 3 and len(set(tries)) == min(workers, 3)
+    assert len(world.steps) == 2
+
+
+def test_a_member_that_fails_at_everything_does_not_end_the_run():
+    world = World([0.01] * 2, micro_batches=8, steps=5)
+    world.fails = lambda name, step, number: name == "w0"
+    assert world.run().end.outcome.step == 5
+
+
+def test_an_interruption_saves_the_last_committed_step():
+    world = World([0.1] * 2, micro_batches=4, steps=50, saving=Saving(), two_passes=True)
+    world.later(1.1, "driver", lambda: world.tell(Interrupted()))
+    assert world.run().saves == [2] == [len(world.steps)]
+    assert world.end.outcome is None and world.end.error is None
+
+
+@pytest.mark.parametrize(
+    ("rule", "values", "last_step"),
+    [
+        ({"patience": 2}, [5, 4, 4, 3, 3.5, 3, 1], 12),
+        ({"patience": 1, "min_delta": 0.5}, [5, 4, 3.6, 1], 6),
+        ({"patience": 2, "mode": "max"}, [1, 2, math.nan, 2, 3], 8),
+    ],
+)
+def test_early_stopping(rule, values, last_step):
+    stopping = instep.EarlyStopping(metric="score", **rule)
+    world = World([0.01] * 2, 4, steps=14, eval_samples=3, eval_every=2, early_stopping=stopping)
+    world.result = lambda round_: {} if round_.trains else {"score": values[round_.step // 2 - 1]}
+    assert world.run().end.outcome.step == last_step
+
+
+def test_early_stopping_on_a_metric_that_does_not_exist_lists_those_that_do():
+    stopping = instep.EarlyStopping(metric="acc")
+    world = World([0.01], 4, steps=4, eval_samples=3, eval_every=2, early_stopping=stopping)
+    world.result = lambda round_: {"accuracy": 1.0}
+    assert "'acc', but evaluation gives loss, accuracy" in str(world.run().end.error)
+
+
+@pytest.mark.parametrize(
+    ("steps", "bad", "result", "fails"),
+    [
+        (30, range(5, 14), {"loss": math.nan}, False),
+        (30, range(5, 15), {"loss": math.nan}, True),
+        (3, range(1, 4), {"loss": math.inf}, True),
+        (30, range(1, 30), {"grad_norm": math.inf}, True),
+        (30, range(1, 16), {"grad_norm": math.inf, "loss_scale": 8.0}, False),
+    ],
+)
+def test_ten_steps_in_a_row_that_are_not_finite_end_the_run(steps, bad, result, fails):
+    world = World([0.01], micro_batches=2, steps=steps)
+    world.result = lambda round_: result if round_.step in bad else {}
+    assert ("not finite" in str(world.run().end.error)) == fails

@@ -1,0 +1,70 @@
+"""The link, over real sockets."""
+
+import queue
+import random
+import threading
+
+import pytest
+from jobs import wait_until
+
+from instep.net.link import Hub, Spoke
+from instep.net.message import Message, Parcel
+
+SECRET = b"s" * 32
+
+
+class Note(Message, frozen=True):
+    number: int
+
+
+class Bulk(Parcel, frozen=True):
+    pass
+
+
+@pytest.fixture
+def hub():
+    hub = Hub(SECRET, Note | Bulk, timeout=5)
+    yield hub
+    hub.close()
+
+
+def dial(hub, name, secret=SECRET):
+    spoke, inbox = Spoke(hub.address, secret, name, Note | Bulk), queue.SimpleQueue()
+    thread = threading.Thread(target=spoke.serve, args=(inbox.put,), daemon=True)
+    thread.start()
+    return spoke, inbox, thread
+
+
+def collect(hub, count):
+    arrived = []
+    wait_until(lambda: arrived.extend(hub.receive(0.1)) or len(arrived) >= count)
+    return arrived
+
+
+def test_messages_keep_their_order_and_large_parcels_arrive_whole(hub):
+    spoke, inbox, _ = dial(hub, "a")
+    data = random.Random(0).randbytes(2**20) * 70  # More than the largest frame.
+    for message in (*map(Note, range(3000)), Bulk(pieces=[data, b"end"])):
+        spoke.send(message)
+    *notes, (_, bulk) = collect(hub, 3001)
+    assert notes == [("a", Note(number)) for number in range(3000)]
+    assert b"".join(bulk.pieces) == data + b"end"
+    hub.send(["nobody", "a"], Note(7))
+    assert inbox.get(timeout=60) == Note(7)
+
+
+def test_without_the_secret_nothing_gets_in(hub):
+    stranger, _, thread = dial(hub, "stranger", b"x" * 32)
+    stranger.send(Note(1))
+    wait_until(lambda: hub.receive(0.05) == [] and not thread.is_alive())
+    dial(hub, "friend")[0].send(Note(2))
+    assert collect(hub, 1) == [("friend", Note(2))]
+
+
+def test_a_spoke_stops_serving_when_its_hub_goes():
+    hub = Hub(SECRET, Note, timeout=5)
+    spoke, _, thread = dial(hub, "a")
+    spoke.send(Note(1))
+    collect(hub, 1)
+    hub.close()
+    wait_until(lambda: not thread.is_alive())

@@ -1,0 +1,162 @@
+"""What is stored comes back whole, and what is damaged or foreign is not mistaken for it."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from inline import CPU, Inline
+from jobs import small_job
+
+import instep
+from instep.compute.batches import Batches
+from instep.job import plan_of
+from instep.plan import Progress, Spec
+from instep.state import codec, snapshot, weights
+from instep.state.checkpoints import Checkpoint
+from instep.state.folder import RunFolder, read_records
+
+BASE = torch.arange(24.0).view(2, 3, 4)
+TENSORS = {
+    "scalar": torch.tensor(2.5),
+    "empty": torch.zeros(0, 3),
+    "zeros": torch.tensor([0.0, -0.0]),
+    "integer": torch.tensor([-(2**62), 7]),
+    "bool": torch.tensor([True, False]),
+    "bf16": BASE.bfloat16(),
+    "permuted": BASE.permute(2, 0, 1),
+    "with gaps": BASE[:, 1, ::2],
+    "one of many": BASE[:1, 0, 1],
+    "expanded": torch.ones(1).expand(3),
+}
+
+
+def assert_identical(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
+        assert repr(ours[name].tolist()) == repr(tensor.tolist()), name
+
+
+def test_odd_tensors_survive_the_codec():
+    tensors = TENSORS | {
+        "again": BASE,
+        "twice": BASE,
+        "complex": torch.tensor([1j]).cdouble().conj(),
+    }
+    loaded = codec.loads(codec.dumps(tensors))
+    assert_identical(loaded, tensors)
+    assert loaded["permuted"].stride() == TENSORS["permuted"].stride()
+
+
+def test_odd_tensors_survive_the_way_from_a_loader():
+    job = small_job(collate=lambda samples: TENSORS)
+    batches = Batches(job, plan_of(job))
+    assert_identical(batches.unpack(batches.make(Spec("train", 1, 0)), CPU), TENSORS)
+
+
+def test_odd_tensors_survive_the_model_file():
+    assert_identical(safetensors.torch.load(weights.model_file(TENSORS)), TENSORS)
+
+
+def test_plain_values_survive_the_codec():
+    value = {1: (None, [True, "é"]), "c": Counter({3: 1}), "f": [float("inf"), 0.1, np.float32(2)]}
+    assert repr(codec.loads(codec.dumps(value))) == repr(value)
+    with pytest.raises(codec.UnstorableError, match="function cannot be stored without pickle"):
+        codec.dumps({"f": lambda: 0})
+
+
+def test_the_digest_sees_one_bit():
+    model = torch.nn.BatchNorm1d(2)
+    before = weights.digest(model)
+    model.running_mean[0] = -0.0
+    assert weights.digest(model) != before
+
+
+def test_fp32_optimizer_state_of_bf16_weights_is_not_rounded_by_a_snapshot():
+    run = Inline(small_job(model=lambda: torch.nn.Linear(6, 3).bfloat16()), 1)
+    donor, joiner = run.members[0].replica, run.new_member().replica
+    donor.optimizer.state[donor.model.bias]["master"] = torch.full((3,), 1.001)
+    snapshot.restore(joiner, snapshot.take(donor))
+    assert torch.equal(joiner.optimizer.state[joiner.model.bias]["master"], torch.full((3,), 1.001))
+
+
+JOB = {"batch_size": 8, "parameter": {"w": "[3]"}}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A run with lines up to step 7, the last of them cut short, and checkpoints of 4 and 6."""
+    folder = RunFolder(tmp_path)
+    folder.begin(JOB, "cpu", 10, pytest.fail)
+    for step in (2, 4, 6):
+        folder.checkpoints.save(Checkpoint(Progress(step=step), [b"state ", b"%d" % step]))
+    folder.metrics.write_text("".join(f'{{"step": {n}}}\n' for n in range(1, 8)) + '{"step": 8')
+    yield folder
+    folder.close()
+
+
+def test_a_run_goes_on_from_the_newest_of_two_kept_checkpoints(folder):
+    assert folder.begin(JOB, "cpu", 10, pytest.fail).snapshot == [b"state 6"]
+    assert [path.name for path in folder.checkpoints.paths()] == [
+        "step-000000006",
+        "step-000000004",
+    ]
+    assert [record["step"] for record in read_records(folder.metrics)] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("name", ["state.safetensors", "manifest.json"])
+@pytest.mark.parametrize(
+    "damage", [lambda p: p.write_bytes(p.read_bytes()[:-1]), lambda p: p.unlink()]
+)
+def test_a_damaged_checkpoint_is_passed_over_with_a_warning(folder, name, damage):
+    damage(folder.checkpoints.paths()[0] / name)
+    warnings = []
+    assert folder.begin(JOB, "cpu", 10, warnings.append).progress.step == 4
+    assert "step-000000006 is damaged" in warnings[0]
+
+
+def test_other_arithmetic_is_allowed_with_a_warning(folder):
+    warnings = []
+    folder.begin(JOB, "cuda", 10, warnings.append)
+    assert "only within rounding" in warnings[0]
+
+
+def newer_format(folder):
+    path = folder.checkpoints.paths()[0] / "manifest.json"
+    path.write_text(json.dumps({"format": 2}))
+
+
+def all_damaged(folder):
+    for path in folder.checkpoints.paths():
+        (path / "state.safetensors").write_bytes(b"")
+
+
+@pytest.mark.parametrize(
+    ("change", "job", "steps", "message"),
+    [
+        (None, JOB | {"parameter": {"w": "[4]"}}, 10, r"parameter w was \[3\], and is now \[4\]"),
+        (None, JOB, 5, "at step 6, past the job's 5 steps"),
+        (newer_format, JOB, 10, "has format 2.*upgrade"),
+        (all_damaged, JOB, 10, "no checkpoint .* is whole"),
+    ],
+)
+def test_a_folder_that_cannot_be_resumed_is_refused_and_left_alone(
+    folder, change, job, steps, message
+):
+    if change:
+        change(folder)
+    before = folder.metrics.read_bytes()
+    with pytest.raises(instep.RunError, match=message):
+        folder.begin(job, "cpu", steps, lambda warning: None)
+    assert folder.metrics.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "metrics.jsonl", "run.json"])
+def test_someone_elses_files_are_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("precious")
+    with pytest.raises(instep.RunError, match=name):
+        RunFolder(tmp_path).begin(JOB, "cpu", 10, pytest.fail)
+    assert (tmp_path / name).read_text() == "precious"
