@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint benchmarks
+
+demo: .venv/demo-ready
+	$(BIN)/instep train digits --workers 3
+
+test: .venv/dev-ready
+	$(BIN)/pytest -q
+
+lint: .venv/dev-ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: .venv/dev-ready
+	$(BIN)/python benchmarks/exactness.py
+	$(BIN)/python benchmarks/recipes.py
+	$(BIN)/python benchmarks/speed.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-ready: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[recipes]"
+	touch $@
+
+.venv/dev-ready: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[recipes,dev]"
+	touch $@ .venv/demo-ready
