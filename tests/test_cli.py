@@ -260,3 +260,13 @@ def test_the_command_line_does_not_import_torch(shell):
     code = "import sys, instep.cli, instep.sync.run; assert 'torch' not in sys.modules"
     shell.finish(shell.start_python("-c", code))
     assert "--workers" in shell.run("train", "--help").out
+
+
+def test_the_readmes_job_gives_one_digest_as_a_script_and_as_a_job_file(shell):
+    root = Path(__file__).parent.parent
+    example = root / "examples/regression.py"
+    (shown,) = re.findall("```python\n(.*?)```", (root / "README.md").read_text(), re.DOTALL)
+    assert example.read_text().endswith(shown)
+    *_, digest, last = shell.finish(shell.start_python(example)).out.splitlines()
+    assert float(last.removeprefix("last loss:")) < 0.01
+    assert shell.run("train", example, "--workers", 1).out.splitlines()[-1] == digest
