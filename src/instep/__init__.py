@@ -3,7 +3,7 @@
 The names below are the public API. Every module but `instep.recipes` is private.
 """
 
-from instep.api import Result, evaluate, predict, train
+from instep.api import Result, evaluate, join, predict, train
 from instep.errors import InstepError, JobError, RunError
 from instep.job import BatchLoss, EarlyStopping, Job, Loss
 
@@ -17,6 +17,7 @@ __all__ = [
     "Result",
     "RunError",
     "evaluate",
+    "join",
     "predict",
     "train",
 ]

@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from instep.errors import JobError
+from instep.errors import JobError, RunError
 from instep.events import user_metrics
 from instep.job import Job
-from instep.sync.options import DEFAULT_TIMEOUT, Options
+from instep.net.ticket import find_ticket
+from instep.sync.options import DEFAULT_CHECKPOINT_SECONDS, DEFAULT_TIMEOUT, Options, Reach, Storage
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from instep.sync.control.course import Task
+    from instep.sync.control.setup import Task
     from instep.sync.run import Run
 
     Weights = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
@@ -27,12 +28,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Result:
-    """What `train` returns."""
+    """What `train` and `join` return."""
 
     model: nn.Module = dataclasses.field(repr=False)
     """The trained model, on the CPU."""
     digest: str
     """SHA-256 of its weights and buffers."""
+    exact: bool
+    """False if hardware was mixed: the weights then equal one worker's only within rounding."""
     history: list[dict[str, Any]] = dataclasses.field(repr=False)
     """A record per step, as in `metrics.jsonl`."""
     evaluations: list[dict[str, Any]] = dataclasses.field(repr=False)
@@ -48,6 +51,11 @@ def train(
     threads: int = 1,
     timeout: float = DEFAULT_TIMEOUT,
     checkpoint_every: int | None = None,
+    checkpoint_seconds: float = DEFAULT_CHECKPOINT_SECONDS,
+    checkpoint_to: str | os.PathLike[str] | None = None,
+    listen: str | None = None,
+    advertise: str | None = None,
+    trust_network: bool = False,
 ) -> Result:
     """Train `job` on worker processes, to weights that do not depend on how many there are.
 
@@ -55,10 +63,70 @@ def train(
         workers: By default one per GPU, or else one per `threads` cores.
         out: The run folder. If it holds a checkpoint of this job, the run resumes from it.
         threads: Per worker. Unlike `workers`, this can change the last bits of the result.
-        timeout: Seconds after which a worker that gives no sign of life is replaced.
-        checkpoint_every: Steps between checkpoints, besides those every five minutes, on Ctrl-C
-            and at the end.
+        timeout: Seconds after which the run goes on without a silent worker or host.
+        checkpoint_every: Steps between checkpoints, besides those every `checkpoint_seconds`, on
+            Ctrl-C and at the end.
+        checkpoint_to: An fsspec URL or a path, in place of the folder's `checkpoints`.
+        listen: `HOST:PORT` at which other machines can `join`, with the folder's `ticket`.
+        advertise: A public `HOST:PORT` that leads to `listen`.
+        trust_network: Let Gloo and NCCL, which are faster but unprotected, use the network.
     """
+    options = Options(
+        workers=workers,
+        strategy=strategy,
+        threads=threads,
+        timeout=timeout,
+        storage=_storage(out, checkpoint_every, checkpoint_seconds, checkpoint_to),
+        reach=Reach(listen=listen, advertise=advertise, trust_network=trust_network),
+    )
+    return _take_part(job, options)
+
+
+def join(
+    ticket: str | os.PathLike[str],
+    job: Job,
+    *,
+    workers: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    threads: int | None = None,
+    timeout: float | None = None,
+    checkpoint_every: int | None = None,
+    checkpoint_seconds: float = DEFAULT_CHECKPOINT_SECONDS,
+    checkpoint_to: str | os.PathLike[str] | None = None,
+    listen: str | None = None,
+    advertise: str | None = None,
+    trust_network: bool = False,
+    outbound_only: bool = False,
+) -> Result:
+    """Add this machine's workers to a run of the same `job`, and stay to its end.
+
+    `ticket` is the text, or a file or run folder that holds it. The options are those of `train`;
+    `threads` and `timeout` default to the run's. With `outbound_only` no port is opened.
+    """
+    reach = Reach(
+        ticket=find_ticket(ticket),
+        listen=listen,
+        advertise=advertise,
+        trust_network=trust_network,
+        outbound_only=outbound_only,
+    )
+    storage = _storage(out, checkpoint_every, checkpoint_seconds, checkpoint_to)
+    options = Options(
+        workers=workers, threads=threads, timeout=timeout, storage=storage, reach=reach
+    )
+    return _take_part(job, options)
+
+
+def _storage(out: Any, every: int | None, seconds: float, place: Any) -> Storage:
+    return Storage(
+        out=None if out is None else Path(out).expanduser(),
+        checkpoint_every=every,
+        checkpoint_seconds=seconds,
+        checkpoint_to=None if place is None else os.fspath(place),
+    )
+
+
+def _take_part(job: Job, options: Options) -> Result:
     import safetensors.torch
 
     from instep.compute.replica import build_model
@@ -67,23 +135,20 @@ def train(
     from instep.state.weights import load_weights
     from instep.sync.run import Run
 
-    options = Options(
-        workers=workers,
-        out=None if out is None else Path(out).expanduser(),
-        strategy=strategy,
-        threads=threads,
-        timeout=timeout,
-        checkpoint_every=checkpoint_every,
-    )
     history = History()
     with hand_over(_checked(job)) as source:
         outcome = Run(source, options, history=history).execute()
-    assert outcome is not None
+    if outcome is None:
+        raise RunError("the workers were told to leave before the run had ended")
     with _generators_kept():
         model = build_model(job).cpu()
     load_weights(model, safetensors.torch.load(b"".join(outcome.model)))
     return Result(
-        model=model, digest=outcome.digest, history=history.steps, evaluations=history.evaluations
+        model=model,
+        digest=outcome.digest,
+        exact=not outcome.mixed,
+        history=history.steps,
+        evaluations=history.evaluations,
     )
 
 

@@ -7,15 +7,17 @@ import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 import typer
 
 from instep.errors import InstepError
 from instep.events import printable
 from instep.launch.settings import split_settings
 from instep.launch.source import RECIPES, find_source
-from instep.sync.options import DEFAULT_TIMEOUT, Options
+from instep.net.ticket import find_ticket
+from instep.sync.options import DEFAULT_CHECKPOINT_SECONDS, DEFAULT_TIMEOUT, Options, Reach, Storage
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -36,51 +38,155 @@ def instep(
     """Train one PyTorch model on many workers, to the same bits as on one."""
 
 
+def _saving(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Checkpoints")
+
+
+def _network(*names: str, **options: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Other machines", **options)
+
+
+_THREADS = "Per worker. Can change the result's last bits."
+_TIMEOUT = "Go on without a worker or host that is silent this long."
+JobName = Annotated[
+    str, typer.Argument(metavar="JOB", help=f"A job file, or a recipe: {', '.join(RECIPES)}.")
+]
+Workers = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="On this host.", show_default="one per GPU, else one per core"),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR",
+        help="The run folder. The same command on the same folder resumes.",
+        show_default="a new folder under runs/",
+    ),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="An argument for the job function."),
+]
+Every = Annotated[int | None, _saving("STEPS", "Save after every so many steps.")]
+Seconds = Annotated[float, _saving("SECONDS", "Save this often, on Ctrl-C and at the end.")]
+Place = Annotated[str | None, _saving("URL", "An fsspec URL or a path, for DIR/checkpoints.")]
+Advertise = Annotated[
+    str | None, _network(metavar="HOST:PORT", help="A public address that leads to --listen.")
+]
+Trust = Annotated[
+    bool,
+    _network("--trust-network", help="Let Gloo and NCCL, which are unprotected, use the network."),
+]
+
+
 @app.command()
 def train(
-    job: Annotated[
-        str, typer.Argument(metavar="JOB", help=f"A job file, or a recipe: {', '.join(RECIPES)}.")
-    ],
-    workers: Annotated[
-        int | None, typer.Option(metavar="N", show_default="one per GPU, else one per core")
-    ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            help="The run folder. The same command on the same folder resumes.",
-            show_default="a new folder under runs/",
-        ),
-    ] = None,
+    job: JobName,
+    workers: Workers = None,
+    out: Out = None,
     strategy: Annotated[str, typer.Option(metavar="NAME", help="How to train.")] = "sync",
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="An argument for the job function."),
+    settings: Settings = None,
+    threads: Annotated[int, typer.Option(metavar="N", help=_THREADS)] = 1,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help=_TIMEOUT)] = DEFAULT_TIMEOUT,
+    checkpoint_every: Every = None,
+    checkpoint_seconds: Seconds = DEFAULT_CHECKPOINT_SECONDS,
+    checkpoint_to: Place = None,
+    listen: Annotated[
+        str | None,
+        _network(metavar="HOST:PORT", help="Where others join.", show_default="loopback"),
     ] = None,
-    threads: Annotated[
-        int, typer.Option(metavar="N", help="Per worker. Can change the result's last bits.")
-    ] = 1,
-    timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="Replace a worker that is silent this long.")
-    ] = DEFAULT_TIMEOUT,
-    checkpoint_every: Annotated[
-        int | None,
-        typer.Option(metavar="STEPS", help="Besides every five minutes, Ctrl-C and the end."),
+    advertise: Advertise = None,
+    trust_network: Trust = False,
+    ray: Annotated[
+        str | None, _network(metavar="ADDRESS", help="Place the workers on this Ray cluster.")
     ] = None,
 ) -> None:
     """Train a job, and print the digest of its weights."""
     from instep.sync.run import Run
 
-    source = find_source(job, split_settings(settings or []))
+    source = find_source(job, split_settings(settings or []), on_each_machine=ray is not None)
     options = Options(
         workers=workers,
-        out=out or _new_folder(job),
         strategy=strategy,
         threads=threads,
         timeout=timeout,
-        checkpoint_every=checkpoint_every,
+        storage=_storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to),
+        reach=Reach(listen=listen, advertise=advertise, trust_network=trust_network, ray=ray),
     )
     Run(source, options).execute()
+
+
+@app.command()
+def join(
+    ticket: Annotated[
+        str, typer.Argument(metavar="TICKET", help="The ticket's text, or a file that holds it.")
+    ],
+    job: JobName,
+    workers: Workers = None,
+    out: Out = None,
+    settings: Settings = None,
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help=_THREADS, show_default="the run's")
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help=_TIMEOUT, show_default="the run's")
+    ] = None,
+    checkpoint_every: Every = None,
+    checkpoint_seconds: Seconds = DEFAULT_CHECKPOINT_SECONDS,
+    checkpoint_to: Place = None,
+    listen: Annotated[
+        str | None,
+        _network(
+            metavar="HOST:PORT",
+            help="Where others reach this host if it takes over.",
+            show_default="the interface that leads to the run",
+        ),
+    ] = None,
+    advertise: Advertise = None,
+    trust_network: Trust = False,
+    outbound_only: Annotated[bool, _network("--outbound-only", help="Open no port.")] = False,
+) -> None:
+    """Add this machine's workers to a run, and stay to its end."""
+    from instep.sync.run import Run
+
+    reach = Reach(
+        ticket=find_ticket(ticket),
+        listen=listen,
+        advertise=advertise,
+        trust_network=trust_network,
+        outbound_only=outbound_only,
+    )
+    source = find_source(job, split_settings(settings or []))
+    storage = _storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to)
+    options = Options(
+        workers=workers, threads=threads, timeout=timeout, storage=storage, reach=reach
+    )
+    Run(source, options).execute()
+
+
+@app.command()
+def status(
+    run: Annotated[str, typer.Argument(metavar="DIR|TICKET", help="A run folder, or a ticket.")],
+    as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
+) -> None:
+    """Show a run's step, hosts and workers."""
+    from instep.report.status import status_text
+    from instep.sync.inspection import run_status
+
+    found = run_status(run)
+    print(msgspec.json.encode(found).decode() if as_json else status_text(found))
+
+
+def _storage(
+    job: str, out: Path | None, every: int | None, seconds: float, place: str | None
+) -> Storage:
+    return Storage(
+        out=out or _new_folder(job),
+        out_is_made_up=out is None,
+        checkpoint_every=every,
+        checkpoint_seconds=seconds,
+        checkpoint_to=place,
+    )
 
 
 def _new_folder(job: str) -> Path:

@@ -31,16 +31,19 @@ class Started(msgspec.Struct, frozen=True):
 
 class Stepped(msgspec.Struct, frozen=True):
     record: Record
+    age: float = 0.0  # Seconds, for a record that a host is given long after its step.
 
 
 class Evaluated(msgspec.Struct, frozen=True):
     record: Record
+    age: float = 0.0
 
 
 class Finished(msgspec.Struct, frozen=True):
     step: int
     digest: str
     model_path: str | None
+    exact: bool = True
 
 
 Event = Log | Started | Stepped | Evaluated | Finished

@@ -3,7 +3,7 @@
 Checkpoints store only a step number, so what a spec stands for is part of the stored format.
 """
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -79,3 +79,21 @@ class Progress(msgspec.Struct, kw_only=True):
     best: float | None = None  # Of the metric that early stopping watches.
     since_best: int = 0  # Evaluations.
     diverged: int = 0  # Steps in a row that were skipped for numbers that are not finite.
+    mixed: bool = False  # Whether workers of different arithmetic have taken part.
+
+    @property
+    def mark(self) -> tuple[int, int]:
+        """Orders the points of a run."""
+        return self.step, self.evaluated
+
+
+def difference(
+    old: Any, new: Any, name: str = "", words: str = "was {}, and is now {}"
+) -> str | None:
+    """The first thing in which two descriptions of a job differ."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return None if old == new else f"{name} {words.format(old, new)}"
+    for key in old | new:
+        if found := difference(old.get(key), new.get(key), f"{name} {key}".strip(), words):
+            return found
+    return None

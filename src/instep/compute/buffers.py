@@ -65,7 +65,7 @@ class Buffers:
             name: _copy(tensor)
             for name, tensor in self._all()
             if name not in self._norms.names
-            and (name in also or not _same(tensor, self._start.get(name)))
+            and (name in also or not same(tensor, self._start.get(name)))
         }
 
     def change(self, moved: Values) -> Change:
@@ -214,11 +214,11 @@ def _fits(a: Tensor, b: Tensor) -> bool:
     return (a.shape, a.dtype, a.layout) == (b.shape, b.dtype, b.layout)
 
 
-def _same(a: Tensor | None, b: Tensor | None) -> bool:
+def same(a: Tensor | None, b: Tensor | None) -> bool:
     """By content, since a write through `.data` leaves no other trace, and NaN equals NaN."""
     if a is None or b is None or not _fits(a, b):
         return a is b
     if a.layout != torch.strided:
         a, b = a.to_sparse().coalesce(), b.to_sparse().coalesce()
-        return _same(a.indices(), b.indices()) and _same(a.values(), b.values())
+        return same(a.indices(), b.indices()) and same(a.values(), b.values())
     return torch.equal(a, b) or torch.equal(raw_bytes(a), raw_bytes(b))

@@ -6,6 +6,7 @@ never blocks on a full pipe, and a kill leaves no file behind.
 """
 
 import os
+import signal
 import socket
 import sys
 import tempfile
@@ -151,9 +152,9 @@ class _Process:
         status = 1
         try:
             torch.set_num_threads(1)
-            os.nice(
-                5
-            )  # On a full machine, load while the worker waits rather than while it computes.
+            # On a full machine, load while the worker waits rather than while it computes.
+            os.nice(5)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It ends with its worker.
             self._take_logs()  # These are the worker's to send.
             while request := worker.recv(_REQUEST_BYTES, socket.MSG_WAITALL):
                 packed, error = b"", None

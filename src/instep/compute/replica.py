@@ -49,8 +49,15 @@ class Replica:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job = job
         self.device = device
-        self.step = 0
         self.model = build_model(job).to(device)
+        self.start_over()
+        self.scale = LossScale() if job.precision == "fp16" else None
+        self.layout = Layout(self.model, self.optimizer)
+        self.buffers = Buffers(self.model, job.merge_buffer)
+
+    def start_over(self) -> None:
+        """A new optimizer and scheduler, at step 0. The weights stay."""
+        job, self.step = self.job, 0
         self.optimizer = job.optimizer(self.model)
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             kind = type(self.optimizer).__name__
@@ -60,9 +67,6 @@ class Replica:
         if job.scheduler and not hasattr(self.scheduler, "step"):
             kind = type(self.scheduler).__name__
             raise JobError(f"scheduler must return an object with step(), not a {kind}")
-        self.scale = LossScale() if job.precision == "fp16" else None
-        self.layout = Layout(self.model, self.optimizer)
-        self.buffers = Buffers(self.model, job.merge_buffer)
 
     @property
     def loss_scale(self) -> float:

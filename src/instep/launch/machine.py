@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 import sys
 from pathlib import Path
 
@@ -27,19 +29,27 @@ def count_cores() -> int:
         return cores
 
 
-def worker_environment(threads: int) -> dict[str, str]:
+def processor_name() -> str:
+    try:
+        found = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    except OSError:
+        found = None
+    return found[1].strip() if found else platform.machine()
+
+
+def worker_environment(threads: int, trusting: bool = False) -> dict[str, str]:
     loopback = "lo" if sys.platform == "linux" else "lo0"
     required = {
         "OMP_NUM_THREADS": str(threads),
         "MKL_NUM_THREADS": str(threads),
         "OPENBLAS_NUM_THREADS": str(threads),
         "PYTHONHASHSEED": "0",  # A vocabulary built from a set must have one order everywhere.
-        "GLOO_SOCKET_IFNAME": loopback,  # Neither engine authenticates its peers.
-        "NCCL_SOCKET_IFNAME": loopback,
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # A peer's death must not end this process too.
         "TORCH_NCCL_ENABLE_MONITORING": "0",
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     }
+    if not trusting:  # Neither engine authenticates its peers.
+        required |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     defaults = {
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS is repeatable only with this.
         "PYTHONFAULTHANDLER": "1",

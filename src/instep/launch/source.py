@@ -32,18 +32,20 @@ class Recipe(msgspec.Struct, tag=True, frozen=True):
 
 
 class JobFile(msgspec.Struct, tag=True, frozen=True):
-    """Holds the text, so that a worker which starts after an edit still runs the same job."""
+    """Holds the text, so that a worker which starts after an edit still runs the same job. Code
+    never crosses the network, so a worker on another machine gets none and reads its own copy."""
 
     path: str
-    text: str
+    text: str | None
     settings: dict[str, str]
 
     def load(self) -> Job:
+        text = _read(self.path) if self.text is None else self.text
         module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
         module.__file__ = self.path
         sys.path.insert(0, str(Path(self.path).parent))
         sys.argv[:] = [self.path]
-        exec(compile(self.text, self.path, "exec", dont_inherit=True), vars(module))
+        exec(compile(text, self.path, "exec", dont_inherit=True), vars(module))
         return _job_in(module, self.path, self.settings)
 
 
@@ -69,12 +71,19 @@ class HandedOver(msgspec.Struct, tag=True, frozen=True):
 Source = Recipe | JobFile | HandedOver
 
 
-def find_source(name: str, settings: dict[str, str]) -> Recipe | JobFile:
+def find_source(
+    name: str, settings: dict[str, str], on_each_machine: bool = False
+) -> Recipe | JobFile:
     path = Path(name)
     if name in RECIPES and not path.is_file():
         return Recipe(name, settings)
+    text = _read(name)
+    return JobFile(str(path.absolute()), None if on_each_machine else text, settings)
+
+
+def _read(name: str) -> str:
     try:
-        with tokenize.open(path) as file:
+        with tokenize.open(name) as file:
             text = file.read()
     except FileNotFoundError:
         raise JobError(f"no job file or recipe {name}. The recipes: {', '.join(RECIPES)}") from None
@@ -84,7 +93,7 @@ def find_source(name: str, settings: dict[str, str]) -> Recipe | JobFile:
         text = "\0"
     if "\0" in text:
         raise JobError(f"the job file {name} is not Python source in UTF-8")
-    return JobFile(str(path.absolute()), text, settings)
+    return text
 
 
 @contextlib.contextmanager

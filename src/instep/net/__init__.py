@@ -1,1 +1,1 @@
-"""The link that carries messages, and the groups that carry tensors."""
+"""Links that carry messages, the hosts that they join, and the groups that carry tensors."""

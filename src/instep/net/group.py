@@ -1,4 +1,4 @@
-"""Tensors between the members of one generation, over `torch.distributed`.
+"""Tensors between the members of one generation, over `torch.distributed` or over the link.
 
 A group is disposable. When a member is lost, whoever waits on the old group is left to it, and the
 next generation forms a new one: Gloo cannot interrupt an operation, and NCCL's abort can hang. An
@@ -10,10 +10,10 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,14 @@ from torch import Tensor
 _PATIENCE = timedelta(minutes=10)
 
 Transfers = list[tuple[int, Tensor]]  # The other member's rank, and a vector.
+
+
+class Swapper(Protocol):
+    def swap(self, sends: Transfers, receives: Transfers) -> None:
+        """Every member calls this. Between two members, the nth send fills the nth receive."""
+
+    def close(self) -> None:
+        """May block, so only the thread that uses the group calls it."""
 
 
 class Rendezvous(dist.Store):  # type: ignore[name-defined,misc]
@@ -77,7 +85,6 @@ class Group:
             return dist.ProcessGroupGloo(self._store, rank, self._size, _PATIENCE)
 
     def swap(self, sends: Transfers, receives: Transfers) -> None:
-        """Every member calls this. Between two members, the nth send fills the nth receive."""
         staged = [
             (rank, t if t.is_cpu else torch.empty_like(t, device="cpu")) for rank, t in receives
         ]
@@ -90,7 +97,6 @@ class Group:
                 target.copy_(received)
 
     def close(self) -> None:
-        """May block, so only the thread that uses the group calls it."""
         del self._engine
 
     @staticmethod
@@ -148,6 +154,59 @@ class CollectiveGroup(Group):
         for rank, tensor in transfers:
             splits[rank] += tensor.nbytes
         return splits
+
+
+class LinkGroup:
+    """Transfers as messages: encrypted, and open to members that take no connections."""
+
+    def __init__(self, post: Callable[[list[int], bytes], None]) -> None:
+        """`post` sends bytes to the members of some ranks, where they reach `deliver`."""
+        self._post = post
+        self._inbox: dict[int, deque[Sequence[memoryview]]] = defaultdict(deque)
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def deliver(self, rank: int, pieces: Sequence[memoryview]) -> None:
+        with self._changed:
+            self._inbox[rank].append(pieces)
+            self._changed.notify()
+
+    def swap(self, sends: Transfers, receives: Transfers) -> None:
+        outgoing = _by_rank(sends)
+        audiences: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for rank, tensors in outgoing.items():  # What several get crosses each link once.
+            audiences[tuple(map(id, tensors))].append(rank)
+        for ranks in audiences.values():
+            self._post(ranks, b"".join(t.cpu().numpy().data for t in map(_raw, outgoing[ranks[0]])))
+        for rank, tensors in _by_rank(receives).items():
+            data = torch.frombuffer(bytearray().join(self._next(rank)), dtype=torch.uint8)
+            for target, part in zip(tensors, data.split([t.nbytes for t in tensors]), strict=True):
+                _raw(target).copy_(part)
+
+    def close(self) -> None:
+        """From any thread: it ends a swap that is waiting."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+
+    def _next(self, rank: int) -> Sequence[memoryview]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or self._inbox[rank])
+            if self._closed:
+                raise RuntimeError("the generation ended during a transfer")
+            return self._inbox[rank].popleft()
+
+
+def _by_rank(transfers: Transfers) -> dict[int, list[Tensor]]:
+    tensors = defaultdict(list)
+    for rank, tensor in transfers:
+        if tensor.numel():
+            tensors[rank].append(tensor)
+    return tensors
+
+
+def _raw(vector: Tensor) -> Tensor:
+    return vector.view(torch.uint8)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Typed messages between one hub and its spokes, over ZeroMQ with CURVE.
+"""Typed messages between a hub and those who call it, over ZeroMQ with CURVE.
 
 Messages from one sender arrive once and in order, or the link is reported closed; it is never
 reopened. Both ends derive their keys from one secret, so without it nothing gets in or can be read.
@@ -9,8 +9,9 @@ import hashlib
 import math
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import msgspec
@@ -18,47 +19,57 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import recv_monitor_message
 
-from instep.net.message import Message, Parcel
+from instep.errors import RunError
+from instep.net.frames import FRAME_BYTES, decode, encode
+from instep.net.message import Message
 
-_PIECE_BYTES = 4 * 2**20
-_LARGEST_FRAME = 64 * 2**20
+_LEAST_PATIENCE = 2.0  # Seconds for a call to connect and shake hands.
+_IDLE_SECONDS = 15.0  # After which a hub closes a connection that has not shaken hands.
+_LAST_WORDS = 300  # Milliseconds that a closing link goes on sending.
+
+
+def wait(sources: Iterable[Any], timeout: float | None) -> Container[Any]:
+    """Those of the `sources` of hubs, calls and bells that have something, within `timeout`."""
+    wanted = [(source, zmq.POLLIN) for source in sources]
+    return dict(zmq.zmq_poll(wanted, -1 if timeout is None else _milliseconds(timeout)))
 
 
 class Hub:
-    """The listening end, for use by one thread. Only `wake` may be called from others."""
+    """The listening end, for use by one thread."""
 
-    def __init__(self, secret: bytes, incoming: Any, timeout: float) -> None:
+    def __init__(
+        self, secret: bytes, incoming: Any, timeout: float, address: str = "127.0.0.1:0"
+    ) -> None:
         self._decoder = msgspec.msgpack.Decoder(incoming)
         self._context = zmq.Context()
-        self._spoke_key = z85.decode(_key_pair(secret, "spoke")[0])
+        self._caller_key = z85.decode(_key_pair(secret, "spoke")[0])
         self._gate = self._context.socket(zmq.REP)
         self._gate.bind("inproc://zeromq.zap.01")
-        self._socket = _open(self._context, zmq.ROUTER)
+        self._socket = _open(self._context, zmq.ROUTER, timeout)
         self._socket.curve_server = True
         self._socket.curve_secretkey = _key_pair(secret, "hub")[1]
-        # ZeroMQ's own threads ask and answer these, so a busy interpreter is not taken for dead.
-        self._socket.heartbeat_ivl = _milliseconds(timeout / 5)
-        self._socket.heartbeat_timeout = _milliseconds(timeout)
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self._socket.bind("tcp://127.0.0.1:*")
-        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._bell = _Bell()
-        self._poller = zmq.Poller()
-        for source in (self._socket, self._monitor, self._gate, self._bell.descriptor):
-            self._poller.register(source, zmq.POLLIN)
-        self._names: dict[int, str] = {}  # The monitor knows a spoke only by its descriptor.
+        self._socket.backlog = 4096
+        self._socket.handshake_ivl = _milliseconds(_IDLE_SECONDS)
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        try:
+            self._socket.bind(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            self._context.destroy(linger=0)
+            raise RunError(f"cannot listen on {address}: {os.strerror(error.errno or 0)}") from None
+        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+        self.sources = (self._socket, self._monitor, self._gate)
+        # The monitor knows a caller only by its descriptor. None stands for one yet to speak.
+        self._names: dict[int, str | None] = {}
+        self._garbled: set[str] = set()
 
     def send(self, names: Iterable[str], message: Message) -> None:
-        """Never waits. What is sent to a spoke that is gone is dropped."""
-        frames = _encode(message)
+        """Never waits. What is sent to a caller that is gone is dropped."""
+        frames = encode(message)
         for name in names:
-            self._socket.send_multipart([name.encode(), *frames], copy=False)
+            self._socket.send_multipart([name.encode("latin-1"), *frames], copy=False)
 
-    def receive(self, timeout: float | None) -> list[tuple[str, Message | None]]:
-        """What has arrived, waiting up to `timeout` for it. None says that a link has closed."""
-        ready = dict(self._poller.poll(None if timeout is None else _milliseconds(timeout)))
-        if self._bell.descriptor in ready:
-            self._bell.clear()
+    def take(self, ready: Container[Any]) -> list[tuple[str, Message | None]]:
+        """What has arrived. None says that a link has closed, or has spoken out of protocol."""
         if self._gate in ready:
             self._answer_gate()
         # A descriptor's closing is announced before its reuse, so these are read first.
@@ -66,78 +77,144 @@ class Hub:
         arrived: list[tuple[str, Message | None]] = []
         while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
             sender, *frames = self._socket.recv_multipart(copy=False)
-            name = sender.bytes.decode()
-            descriptor = int(frames[0].get(zmq.SRCFD))
+            name, descriptor = sender.bytes.decode("latin-1"), int(frames[0].get(zmq.SRCFD))
             if self._names.get(descriptor) != name and name not in closed:
-                closed += self._closed()
-                self._names[descriptor] = name
-            arrived.append((name, _decode(self._decoder, frames)))
+                closed += self._meet(name, descriptor)
+            if name in self._garbled:
+                continue
+            try:
+                arrived.append((name, decode(self._decoder, [frame.buffer for frame in frames])))
+            except msgspec.DecodeError:
+                self._garbled.add(name)
+                arrived.append((name, None))
+        self._garbled.difference_update(closed)
         return arrived + [(name, None) for name in closed]
 
-    def wake(self) -> None:
-        self._bell.ring()
-
     def close(self) -> None:
+        self._socket.disable_monitor()
+        self._socket.close(linger=_LAST_WORDS if any(self._names.values()) else 0)
         self._context.destroy(linger=0)
-        self._bell.close()
+
+    def _meet(self, name: str, descriptor: int) -> list[str]:
+        """A caller's first message may be read after it has gone, and its descriptor be reused."""
+        closed = self._closed()
+        if descriptor not in self._names:
+            return [*closed, name]
+        former, self._names[descriptor] = self._names[descriptor], name
+        return closed if former is None else [*closed, former]
 
     def _closed(self) -> list[str]:
         names = []
         while self._monitor.poll(0):
-            descriptor = int(recv_monitor_message(self._monitor)["value"])
-            if descriptor in self._names:
-                names.append(self._names.pop(descriptor))
+            event = recv_monitor_message(self._monitor)
+            if event["event"] == zmq.EVENT_ACCEPTED:
+                self._names[int(event["value"])] = None
+            elif (name := self._names.pop(int(event["value"]), None)) is not None:
+                names.append(name)
         return names
 
     def _answer_gate(self) -> None:
         """ZeroMQ's authentication protocol (RFC 27): admit only the key that the secret gives."""
         version, request, *_, key = self._gate.recv_multipart()
-        status = b"200" if key == self._spoke_key else b"400"
+        status = b"200" if key == self._caller_key else b"400"
         self._gate.send_multipart([version, request, status, b"", b"", b""])
 
 
-class Spoke:
-    """The dialling end. Any thread may `send`; one thread must `serve`."""
+class Call:
+    """The dialling end, for use by one thread. Without a `timeout` it waits out any silence."""
 
-    def __init__(self, address: str, secret: bytes, name: str, incoming: Any) -> None:
+    def __init__(
+        self,
+        context: "zmq.Context[Any]",
+        address: str,
+        secret: bytes,
+        name: str,
+        incoming: Any,
+        timeout: float | None,
+    ) -> None:
         self._decoder = msgspec.msgpack.Decoder(incoming)
-        self._context = zmq.Context()
-        self._socket = _open(self._context, zmq.DEALER)
+        self._socket = _open(context, zmq.DEALER, timeout)
         self._socket.routing_id = name.encode()
         self._socket.curve_serverkey = _key_pair(secret, "hub")[0]
         self._socket.curve_publickey, self._socket.curve_secretkey = _key_pair(secret, "spoke")
         self._socket.reconnect_ivl = -1
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
-        self._socket.connect(address)
+        patience = math.inf if timeout is None else max(timeout, _LEAST_PATIENCE)
+        self._socket.handshake_ivl = self._socket.connect_timeout = _milliseconds(patience)
+        self._given_up_at = time.monotonic() + 0.9 * patience
+        self._monitor = self._socket.get_monitor_socket(
+            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED,
+            f"inproc://{name}",
+        )
+        self._socket.connect(f"tcp://{address}")
+        self.sources = (self._socket, self._monitor)
+        self._admitted = False
+        self.closed: str | None = None  # Why, in words that follow the address.
+
+    def send(self, frames: list[Any]) -> None:
+        with contextlib.suppress(zmq.Again):  # Only a closed link refuses a message.
+            self._socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+
+    def take(self, ready: Container[Any]) -> list[Message]:
+        while self._monitor in ready and self._monitor.poll(0) and not self.closed:
+            event = recv_monitor_message(self._monitor)["event"]
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._admitted = True
+            elif self._admitted:
+                self.closed = "hung up or fell silent"
+            elif time.monotonic() >= self._given_up_at:
+                self.closed = "does not answer"
+            elif event == zmq.EVENT_CLOSED:
+                self.closed = "cannot be reached: nothing listens there, or the way is blocked"
+            else:
+                self.closed = "takes connections, but does not accept this ticket"
+        messages = []
+        try:
+            while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+                frames = self._socket.recv_multipart(copy=False)
+                messages.append(decode(self._decoder, [frame.buffer for frame in frames]))
+        except msgspec.DecodeError as error:
+            self.closed = f"sent what this instep cannot read ({error})"
+        return messages
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._monitor.close(linger=0)
+        self._socket.close(linger=_LAST_WORDS if self._admitted and not self.closed else 0)
+
+
+class Spoke:
+    """A call on which any thread may `send`. One thread must `serve`."""
+
+    def __init__(self, address: str, secret: bytes, name: str, incoming: Any) -> None:
+        self._context = zmq.Context()
+        self._call = Call(self._context, address, secret, name, incoming, None)
         self._outbox: deque[list[Any]] = deque()
-        self._bell = _Bell()
+        self._bell = Bell()
 
     def send(self, message: Message) -> None:
         """Never waits."""
-        self._outbox.append(_encode(message))
+        self._outbox.append(encode(message))
         self._bell.ring()
 
     def serve(self, deliver: Callable[[Any], None]) -> None:
         """Carry messages both ways until the link closes."""
-        poller = zmq.Poller()
-        for source in (self._socket, self._monitor, self._bell.descriptor):
-            poller.register(source, zmq.POLLIN)
-        while self._monitor not in (ready := dict(poller.poll())):
-            if self._bell.descriptor in ready:
-                self._bell.clear()
-            if self._socket in ready:
-                deliver(_decode(self._decoder, self._socket.recv_multipart(copy=False)))
-            with contextlib.suppress(zmq.Again):  # Only a closed link refuses a message.
-                while self._outbox:
-                    self._socket.send_multipart(self._outbox.popleft(), zmq.NOBLOCK, copy=False)
-        self._context.destroy(linger=0)
+        while not self._call.closed:
+            ready = wait([*self._call.sources, *self._bell.sources], None)
+            self._bell.clear(ready)
+            while self._outbox:
+                self._call.send(self._outbox.popleft())
+            for message in self._call.take(ready):
+                deliver(message)
+        self._call.close()
+        self._context.term()
 
 
-class _Bell:
-    """Wakes a poll from another thread or from a signal handler."""
+class Bell:
+    """Ends a `wait` from another thread or from a signal handler."""
 
     def __init__(self) -> None:
-        self.descriptor, self._rope = os.pipe()
+        self._descriptor, self._rope = os.pipe()
+        self.sources = (self._descriptor,)
         os.set_blocking(self._rope, False)
         self._lock = threading.RLock()  # Keeps a late ring from a descriptor that was reused.
         self._open = True
@@ -147,21 +224,26 @@ class _Bell:
             if self._open:
                 os.write(self._rope, b"\0")
 
-    def clear(self) -> None:
-        os.read(self.descriptor, 65536)
+    def clear(self, ready: Container[Any]) -> None:
+        if self._descriptor in ready:
+            os.read(self._descriptor, 65536)
 
     def close(self) -> None:
         with self._lock:
             self._open = False
         os.close(self._rope)
-        os.close(self.descriptor)
+        os.close(self._descriptor)
 
 
-def _open(context: "zmq.Context[Any]", kind: int) -> "zmq.Socket[bytes]":
+def _open(context: "zmq.Context[Any]", kind: int, timeout: float | None) -> "zmq.Socket[bytes]":
     socket: zmq.Socket[bytes] = context.socket(kind)
     socket.sndhwm = socket.rcvhwm = 0  # The protocol bounds what is in flight; drop nothing.
-    socket.maxmsgsize = _LARGEST_FRAME
+    socket.maxmsgsize = FRAME_BYTES + 1024  # Encryption adds a few bytes.
     socket.linger = 0
+    if timeout is not None:
+        # ZeroMQ's own threads ask and answer these, so a busy interpreter is not taken for dead.
+        socket.heartbeat_ivl = _milliseconds(min(timeout / 5, 0.15))
+        socket.heartbeat_timeout = _milliseconds(timeout)
     return socket
 
 
@@ -172,19 +254,3 @@ def _key_pair(secret: bytes, role: str) -> tuple[bytes, bytes]:
 
 def _milliseconds(seconds: float) -> int:
     return math.ceil(min(max(seconds * 1000, 0), 2**31 - 1))
-
-
-def _encode(message: Message) -> list[Any]:
-    if not isinstance(message, Parcel):
-        return [msgspec.msgpack.encode(message)]
-    frames: list[Any] = [msgspec.msgpack.encode(msgspec.structs.replace(message, pieces=[]))]
-    for piece in (memoryview(piece) for piece in message.pieces):
-        frames += [piece[at : at + _PIECE_BYTES] for at in range(0, len(piece), _PIECE_BYTES)]
-    return frames
-
-
-def _decode(decoder: "msgspec.msgpack.Decoder[Any]", frames: list[zmq.Frame]) -> Message:
-    message: Message = decoder.decode(frames[0].buffer)
-    if isinstance(message, Parcel):
-        return msgspec.structs.replace(message, pieces=[frame.buffer for frame in frames[1:]])
-    return message

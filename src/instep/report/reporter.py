@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -23,9 +23,12 @@ class Reporter:
     def __init__(self) -> None:
         self._outlets: list[_Outlet] = []
 
-    def add(self, name: str, sink: Sink) -> None:
-        """Events for the sink wait until `open`."""
-        self._outlets.append(_Outlet(name, sink, self.warn))
+    def add(self, name: str, sink: Sink, first: Iterable[Event] = ()) -> None:
+        """Events for the sink wait until `open`. It alone gets the `first`."""
+        outlet = _Outlet(name, sink, self.warn)
+        for event in first:
+            outlet.put(_timed(event))
+        self._outlets.append(outlet)
 
     def open(self) -> None:
         for outlet in self._outlets:
@@ -33,12 +36,8 @@ class Reporter:
                 outlet.start()
 
     def emit(self, event: Event) -> None:
-        """From any thread. Records get the time here, since the driver has no wall clock."""
-        if isinstance(event, Stepped | Evaluated):
-            record = {"step": event.record["step"], "time": time.time(), **event.record}
-            event = msgspec.structs.replace(event, record=record)
-        elif isinstance(event, Log) and event.time is None:
-            event = msgspec.structs.replace(event, time=time.time())
+        """From any thread."""
+        event = _timed(event)
         for outlet in self._outlets:
             outlet.put(event)
 
@@ -52,12 +51,21 @@ class Reporter:
         return marker
 
     def close(self) -> None:
-        for outlet in reversed(
-            self._outlets
-        ):  # The terminal is last, and shows the others' faults.
+        # The terminal is last, and shows the others' faults.
+        for outlet in reversed(self._outlets):
             if outlet.ident is not None:
                 outlet.queue.put(None)
                 outlet.join()
+
+
+def _timed(event: Event) -> Event:
+    """Times are all from this machine's clock, since the control logic has none."""
+    if isinstance(event, Stepped | Evaluated):
+        record = {"step": event.record["step"], "time": time.time() - event.age, **event.record}
+        return msgspec.structs.replace(event, record=record)
+    if isinstance(event, Log) and event.time is None:
+        return msgspec.structs.replace(event, time=time.time())
+    return event
 
 
 class _Outlet(threading.Thread):

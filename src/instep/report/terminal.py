@@ -1,5 +1,6 @@
 """Progress for a person: a live display on a terminal, and plain lines anywhere else."""
 
+import math
 import re
 import sys
 import threading
@@ -61,6 +62,8 @@ class PlainLines:
             case Finished():
                 self._finish_progress()
                 self._print(f"finished at step {event.step}")
+                if not event.exact:
+                    self._print("on mixed hardware: equal to one worker's only within rounding")
                 if event.model_path:
                     self._print(f"model {event.model_path}")
                 self._print(f"digest {event.digest}", "bold")
@@ -147,7 +150,7 @@ def _opening(event: Started) -> str:
 
 def _figures(record: Record) -> str:
     figures = {"loss": record["loss"], **user_metrics(record)}
-    return "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
+    return "  ".join(f"{k} {math.nan if v is None else v:.4g}" for k, v in figures.items())
 
 
 def _duration(seconds: float) -> str:

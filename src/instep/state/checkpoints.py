@@ -1,24 +1,29 @@
-"""`checkpoints/step-N/`: a snapshot, and a manifest with its checksum and the run's progress."""
+"""`step-N/`: a snapshot, and a manifest with its checksum, its job and the run's progress."""
 
 import hashlib
-import shutil
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from instep.errors import RunError
 from instep.plan import Progress
-from instep.state.files import partial_name, rename_durably, write_durably
+from instep.state.shelves import Shelf
 
 FORMAT = 1
 _KEPT = 2
 
 
+class Origin(msgspec.Struct, frozen=True):
+    job: dict[str, Any]
+    arithmetic: str
+
+
 class Checkpoint(NamedTuple):
+    origin: Origin
     progress: Progress
     snapshot: Sequence[bytes | memoryview]
+    sha256: str = ""  # Of one that was read.
 
 
 class _Versioned(msgspec.Struct):
@@ -28,66 +33,66 @@ class _Versioned(msgspec.Struct):
 class _Manifest(_Versioned):
     sha256: str
     progress: Progress
+    origin: Origin
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf, self.place = shelf, shelf.place
+        self._damaged: set[str] = set()
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Older checkpoints go only once this one is whole."""
-        target = self._folder / f"step-{checkpoint.progress.step:09d}"
-        manifest = _Manifest(FORMAT, _checksum(checkpoint.snapshot), checkpoint.progress)
-        partial = partial_name(self._folder / "step")
-        partial.mkdir(parents=True, exist_ok=True)
-        try:
-            write_durably(partial / "state.safetensors", checkpoint.snapshot)
-            write_durably(partial / "manifest.json", [msgspec.json.encode(manifest)])
-            if target.exists():  # The same weights: only the progress can be newer.
-                for name in ("state.safetensors", "manifest.json"):
-                    rename_durably(partial / name, target / name)
-            else:
-                rename_durably(partial, target)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        older = [path for path in self.paths() if _step(path) < checkpoint.progress.step]
-        for path in older[_KEPT - 1 :]:
-            shutil.rmtree(path)
+        step, snapshot = checkpoint.progress.step, checkpoint.snapshot
+        manifest = _Manifest(FORMAT, _checksum(snapshot), checkpoint.progress, checkpoint.origin)
+        name = f"step-{step:09d}"
+        self._shelf.put(
+            name, {"state.safetensors": snapshot, "manifest.json": [msgspec.json.encode(manifest)]}
+        )
+        self._damaged.discard(name)
+        older = [name for name in self.names() if _step(name) < step]
+        kept = [name for name in older if name not in self._damaged][: _KEPT - 1]
+        for name in older:
+            if name not in kept:
+                self._shelf.remove(name)
 
     def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest checkpoint that is whole, or None if there never was one."""
-        paths = self.paths()
-        for path in paths:
+        try:
+            names = self.names()
+        except OSError as error:
+            raise RunError(f"cannot keep checkpoints in {self.place}: {error}") from None
+        for name in names:
             try:
-                return _read(path)
+                return self._read(name)
             except (OSError, ValueError, msgspec.DecodeError) as error:
-                warn(f"the checkpoint {path} is damaged and was passed over: {error}")
-        if paths:
-            raise RunError(f"no checkpoint in {self._folder} is whole: choose another folder")
+                self._damaged.add(name)
+                warn(f"the checkpoint {self.place}/{name} is damaged and was passed over: {error}")
+        if names:
+            raise RunError(f"no checkpoint in {self.place} is whole: choose another folder")
         return None
 
-    def paths(self) -> list[Path]:
+    def names(self) -> list[str]:
         """Newest first."""
-        found = [path for path in self._folder.glob("step-*") if path.name[5:].isdecimal()]
+        found = [n for n in self._shelf.names() if n.startswith("step-") and n[5:].isdecimal()]
         return sorted(found, key=_step, reverse=True)
 
+    def _read(self, name: str) -> Checkpoint:
+        content = self._shelf.read(name, "manifest.json")
+        check_format(f"{self.place}/{name}", content, FORMAT)
+        manifest = msgspec.json.decode(content, type=_Manifest)
+        snapshot = [self._shelf.read(name, "state.safetensors")]
+        if _checksum(snapshot) != manifest.sha256:
+            raise ValueError("state.safetensors does not match its checksum")
+        if manifest.progress.step != _step(name):
+            raise ValueError(f"its manifest is that of step {manifest.progress.step}")
+        return Checkpoint(manifest.origin, manifest.progress, snapshot, manifest.sha256)
 
-def check_format(path: Path, content: bytes, newest: int) -> None:
+
+def check_format(place: object, content: bytes, newest: int) -> None:
     found = msgspec.json.decode(content, type=_Versioned).format
     if found > newest:
-        raise RunError(f"{path} has format {found}, and this instep reads up to {newest}: upgrade")
-
-
-def _read(path: Path) -> Checkpoint:
-    content = (path / "manifest.json").read_bytes()
-    check_format(path, content, FORMAT)
-    manifest = msgspec.json.decode(content, type=_Manifest)
-    snapshot = [(path / "state.safetensors").read_bytes()]
-    if _checksum(snapshot) != manifest.sha256:
-        raise ValueError("state.safetensors does not match its checksum")
-    if manifest.progress.step != _step(path):
-        raise ValueError(f"its manifest is that of step {manifest.progress.step}")
-    return Checkpoint(manifest.progress, snapshot)
+        raise RunError(f"{place} has format {found}, and this instep reads up to {newest}: upgrade")
 
 
 def _checksum(pieces: Sequence[bytes | memoryview]) -> str:
@@ -97,5 +102,5 @@ def _checksum(pieces: Sequence[bytes | memoryview]) -> str:
     return hasher.hexdigest()
 
 
-def _step(path: Path) -> int:
-    return int(path.name[5:])
+def _step(name: str) -> int:
+    return int(name[5:])

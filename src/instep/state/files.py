@@ -23,6 +23,15 @@ def write_atomically(path: Path, pieces: Pieces) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_privately(path: Path, text: str) -> None:
+    """For a small secret. It is never readable by others, not even while it is written."""
+    partial = partial_name(path)
+    partial.unlink(missing_ok=True)
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        file.write(text)
+    partial.replace(path)
+
+
 def rename_durably(source: Path, target: Path) -> None:
     source.replace(target)
     folder = os.open(target.parent, os.O_RDONLY)

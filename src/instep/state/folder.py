@@ -1,41 +1,50 @@
 """The run folder: who may write to it, which job it belongs to, and where that job stands."""
 
+import contextlib
 import fcntl
 import json
 import os
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from instep.errors import RunError
 from instep.events import Record
-from instep.plan import Progress
-from instep.state.checkpoints import Checkpoint, Checkpoints, check_format
+from instep.plan import Progress, difference
+from instep.state.checkpoints import Checkpoint, Checkpoints, Origin, check_format
 from instep.state.files import write_atomically
+from instep.state.shelves import LocalShelf, open_shelf
 
 FORMAT = 1
 
 
 class _RunFile(msgspec.Struct):
     format: int
-    arithmetic: str
-    job: dict[str, Any]
+    checkpoints_elsewhere: bool  # Not where: a URL may hold a password.
+
+
+class FolderInUseError(RunError):
+    pass
 
 
 class RunFolder:
     """Locked until `close`, or the process's death. A new folder is made only by `begin`, so a job
     that fails to load leaves none behind."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, checkpoint_to: str | None = None) -> None:
         self.path = path
         self.model = path / "model.safetensors"
         self.metrics = path / "metrics.jsonl"
         self.evaluations = path / "eval.jsonl"
         self.log = path / "log.jsonl"
         self.tensorboard = path / "tensorboard"
-        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.ticket = path / "ticket"
+        self._elsewhere = bool(checkpoint_to)
+        shelf = open_shelf(checkpoint_to) if checkpoint_to else LocalShelf(path / "checkpoints")
+        self.checkpoints = Checkpoints(shelf)
         self._run_file = path / "run.json"
         self._lock: int | None = None
         if path.exists():
@@ -47,47 +56,42 @@ class RunFolder:
             self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise RunError(f"cannot use {self.path} as the run folder: {error.strerror}") from None
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise RunError(f"another run is writing to {self.path}") from None
+        for _ in range(5):  # `is_in_use` holds the lock for an instant.
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            time.sleep(0.002)
+        self.close()
+        raise FolderInUseError(f"another run is writing to {self.path}")
 
     def close(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
-    def begin(
-        self, job: dict[str, Any], arithmetic: str, steps: int, warn: Callable[[str], None]
-    ) -> Checkpoint | None:
-        """Claim the folder for `job`, and return the checkpoint to go on from, if there is one.
+    def begin(self, origin: Origin, steps: int, warn: Callable[[str], None]) -> Checkpoint | None:
+        """Claim the folder for a job, and return the checkpoint to go on from, if there is one.
 
         Lines written after that checkpoint are dropped, since their steps will run again.
         """
         if self._lock is None:
             self._acquire()
+        before = self._read_run_file() if self._run_file.exists() else None
+        if before and before.checkpoints_elsewhere != self._elsewhere and self.metrics.exists():
+            where = "elsewhere: give" if before.checkpoints_elsewhere else "in itself: leave out"
+            raise RunError(f"the run in {self.path} keeps its checkpoints {where} --checkpoint-to")
         checkpoint = self.checkpoints.newest(warn)
         if checkpoint is not None:
-            if (before := self._check_same(job).arithmetic) != arithmetic:
-                warn(
-                    f"this run began with {before} and goes on with {arithmetic}: it will equal "
-                    "an unbroken run only within rounding"
-                )
-            if checkpoint.progress.step > steps:
+            self._check_fits(checkpoint, origin, steps, warn)
+        records = [] if before else [self.metrics, self.evaluations]
+        for path in ([] if checkpoint and before else [self.model]) + records:
+            if path.exists():
+                lacking = "run.json" if checkpoint else "checkpoint"
                 raise RunError(
-                    f"{self.path} is at step {checkpoint.progress.step}, "
-                    f"past the job's {steps} steps: choose another folder"
+                    f"{path} exists, with no {lacking} to go on from: choose another folder"
                 )
-        else:
-            is_ours = self._run_file.exists() and self._read_run_file()
-            for path in (self.model, *([] if is_ours else [self.metrics, self.evaluations])):
-                if path.exists():
-                    raise RunError(
-                        f"{path} exists, with no checkpoint to go on from: choose another folder"
-                    )
-            described = msgspec.json.encode(_RunFile(FORMAT, arithmetic, job))
-            write_atomically(self._run_file, [msgspec.json.format(described), b"\n"])
+        described = msgspec.json.encode(_RunFile(FORMAT, self._elsewhere))
+        write_atomically(self._run_file, [msgspec.json.format(described), b"\n"])
         progress = checkpoint.progress if checkpoint else Progress()
         for path, last in ((self.metrics, progress.step), (self.evaluations, progress.evaluated)):
             if path.exists():
@@ -102,25 +106,36 @@ class RunFolder:
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise RunError(f"cannot read {self._run_file} as instep's: {error}") from None
 
-    def _check_same(self, job: dict[str, Any]) -> _RunFile:
-        before = self._read_run_file()
-        if found := difference(before.job, msgspec.json.decode(msgspec.json.encode(job))):
-            raise RunError(f"{self.path} holds another job ({found}): choose another folder")
-        return before
+    def _check_fits(
+        self, checkpoint: Checkpoint, origin: Origin, steps: int, warn: Callable[[str], None]
+    ) -> None:
+        place, before = self.checkpoints.place, checkpoint.origin
+        if found := difference(before.job, msgspec.json.decode(msgspec.json.encode(origin.job))):
+            raise RunError(f"{place} holds another job ({found}): choose another folder")
+        if checkpoint.progress.step > steps:
+            raise RunError(
+                f"{place} is at step {checkpoint.progress.step}, "
+                f"past the job's {steps} steps: choose another folder"
+            )
+        if before.arithmetic != origin.arithmetic and not checkpoint.progress.mixed:
+            checkpoint.progress.mixed = True
+            warn(
+                f"this run began with {before.arithmetic} and goes on with {origin.arithmetic}: "
+                "it will equal an unbroken run only within rounding"
+            )
 
 
-def difference(old: Any, new: Any, name: str = "") -> str | None:
-    """The first thing in which two descriptions of a job differ, in words."""
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return None if old == new else f"{name} was {old}, and is now {new}"
-    for key in old | new:
-        if found := difference(old.get(key), new.get(key), f"{name} {key}".strip()):
-            return found
-    return None
+def is_in_use(path: Path) -> bool:
+    try:
+        with (path / ".lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
-def read_records(path: Path) -> list[Record]:
-    return [record for _, record in _lines(path)] if path.exists() else []
+def read_records(path: Path, latest: int | None = None) -> list[Record]:
+    return list(deque((record for _, record in _lines(path)), latest)) if path.exists() else []
 
 
 def _lines(path: Path) -> Iterator[tuple[bytes, Record]]:

@@ -3,8 +3,10 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from instep.compute.buffers import same
 from instep.compute.replica import LossScale, Replica
 from instep.errors import RunError
 from instep.state import codec
@@ -28,11 +30,13 @@ def take(replica: Replica) -> bytes:
 
 
 def restore(replica: Replica, data: bytes) -> None:
-    """Bring a replica that has taken no step to the snapshot's."""
+    """Bring a replica to the snapshot's step, from any other."""
     state = codec.loads(data)
     if state["format"] != FORMAT:
         raise RunError(f"the snapshot has format {state['format']}: upgrade instep to read it")
-    replica.step = state["step"]
+    if state["scheduler"] is None and replica.scheduler and state["step"] < replica.step:
+        replica.start_over()
+    behind, replica.step = state["step"] - replica.step, state["step"]
     for name, parameter in replica.model.named_parameters():
         parameter.detach().copy_(state["parameters"][name])
     replica.buffers.write(
@@ -43,11 +47,39 @@ def restore(replica: Replica, data: bytes) -> None:
         assert replica.scheduler is not None
         replica.scheduler.load_state_dict(state["scheduler"])
     elif replica.scheduler is not None:
-        for _ in range(replica.step):
+        for _ in range(behind):
             replica.step_scheduler(after_update=False)
     _restore_optimizer(replica, state["optimizer"])
     if state["scale"] is not None:
         replica.scale = LossScale(**state["scale"])
+
+
+def weights_to_share(replica: Replica) -> dict[str, Tensor]:
+    """All that the next micro-batch depends on and an update changes. These are not copies."""
+    shared = {f"parameter {n}": p.detach() for n, p in enumerate(replica.layout.parameters)}
+    shared |= {f"buffer {n}": b for n, b in replica.buffers.values().items() if b is not None}
+    if replica.scale:
+        shared["scale"] = torch.tensor(dataclasses.astuple(replica.scale), dtype=torch.float64)
+    return shared
+
+
+def take_on(replica: Replica, theirs: Any) -> bool:
+    """Take another replica's `weights_to_share`. Returns whether they differed from this one's."""
+    ours, differed = weights_to_share(replica), False
+    for key, value in theirs.items():
+        kind, _, name = key.partition(" ")
+        if key in ours and same(ours[key].to(value.device), value):
+            continue
+        differed = True
+        if kind == "parameter":
+            ours[key].copy_(value)
+        elif kind == "buffer":
+            replica.buffers.write({name: value})
+        else:
+            replica.scale = LossScale(float(value[0]), int(value[1]))
+    if differed:
+        replica.buffers.settle()
+    return differed
 
 
 def _scheduler_state(replica: Replica) -> Any:

@@ -1,10 +1,11 @@
-"""The launcher's workers as the driver sees them: started, admitted, heard, replaced, ended."""
+"""A host's worker processes as its logic sees them: started, admitted, heard, replaced, ended."""
 
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -12,67 +13,86 @@ from instep.errors import InstepError, JobError, RunError
 from instep.events import Log
 from instep.launch.local import Exited, Pool
 from instep.launch.machine import count_cores, count_gpus, worker_environment
+from instep.launch.ray import RayPool
 from instep.launch.source import HandedOver, Source
-from instep.net.link import Hub
+from instep.net.addresses import LOOPBACK
+from instep.net.link import Bell, Hub, wait
 from instep.net.message import Message
-from instep.state.folder import difference
+from instep.plan import difference
 from instep.sync.control import messages as m
-from instep.sync.control.actions import Input, Joined, Lost, Received
-from instep.sync.control.driver import error_of
+from instep.sync.control.actions import Arrived, Deserted, Dismiss, Input, Lost, Received
+from instep.sync.control.setup import error_of
+from instep.sync.entrance import Entrance
 from instep.sync.options import Options
 from instep.sync.orders import Orders
 
-_MOST_RESTARTS = 3  # In a row, of workers that each lived less than
-_SHORT_LIFE = 60.0  # seconds.
+_MOST_RESTARTS = 3  # In a row, of workers that applied no step or lived less than
+_SHORT_LIFE = 5.0  # seconds after loading the job.
 _GOODBYE_SECONDS = 1.0
+_MODULE = "instep.sync.process"
 
 
 @dataclass
 class _Seat:
     gpu: int | None
-    started: float
     restarts: int
-    admitted: bool = False
-    dismissed: bool = False
+    admitted_at: float | None = None
+    worked: bool = False
     unlinked: bool = False
+    dismissal: Dismiss | None = None
 
 
 class Crew:
-    def __init__(self, source: Source, options: Options, log: Callable[[Log], None]) -> None:
-        self._source, self._options, self._log = source, options, log
-        self._secret = secrets.token_bytes(32)
-        self._hub = Hub(self._secret, m.ToDriver, options.timeout)
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        entrance: Entrance,
+        bell: Bell,
+        log: Callable[[Log], None],
+    ) -> None:
+        self._source, self._entrance, self._bell, self._log = source, entrance, bell, log
         self._exits: deque[Exited] = deque()
-        self._pool = Pool(
-            "instep.sync.process",
-            worker_environment(options.threads),
-            [source.descriptor] if isinstance(source, HandedOver) else [],
-            self._notice,
-        )
         self._seats: dict[str, _Seat] = {}
         self._started = 0
-        self._facts: m.Facts | None = None
+        self._hello: m.Hello | None = None
         self._assembled = False
-        self.send, self.wake = self._hub.send, self._hub.wake
+        self._route, threads, workers = entrance.trusted_route, entrance.threads, options.workers
+        self._pool: Pool | RayPool
+        if options.reach.ray is not None:
+            environment = worker_environment(threads, trusting=True)
+            self._pool = RayPool(options.reach.ray, _MODULE, environment, threads, self._notice)
+            host = self._route = self._pool.address
+        else:
+            environment = worker_environment(threads, trusting=self._route is not None)
+            descriptors = [source.descriptor] if isinstance(source, HandedOver) else []
+            self._pool, host = Pool(_MODULE, environment, descriptors, self._notice), LOOPBACK
+        self._workers = workers
+        self._secret = secrets.token_bytes(32)  # Not the run's: a worker never has that.
+        self._hub = Hub(self._secret, m.FromWorker, entrance.timeout, f"{host}:0")
+        self.sources = (*self._hub.sources, *bell.sources)
+        self.send = self._hub.send
 
     def start(self) -> None:
-        gpus, options = count_gpus(), self._options
-        for slot in range(options.workers or gpus or max(count_cores() // options.threads, 1)):
-            self._start(slot % gpus if gpus else None, restarts=0)
+        for gpu in self._places():
+            self._start(gpu, restarts=0)
 
-    def assemble(self, check: Callable[[], None]) -> tuple[m.Facts, dict[str, int | None]]:
+    def assemble(self, check: Callable[[], None]) -> tuple[m.Hello, list[str]]:
         """Wait until each worker has loaded the job or died. `check` may raise to stop the wait."""
-        while any(not seat.admitted or seat.unlinked for seat in self._seats.values()):
+        while any(seat.admitted_at is None or seat.unlinked for seat in self._seats.values()):
             check()
-            self.poll(None)
-        if not self._seats or self._facts is None:
+            for event in self.take(wait(self.sources, None)):
+                if isinstance(event, Received) and isinstance(event.message, m.Fatal):
+                    raise error_of(event.message)
+        if not self._seats or self._hello is None:
             raise RunError("every worker died while it loaded the job")
         self._assembled = True
-        return self._facts, {name: seat.gpu for name, seat in self._seats.items()}
+        return self._hello, list(self._seats)
 
-    def poll(self, timeout: float | None) -> list[Input]:
+    def take(self, ready: Container[Any]) -> list[Input]:
+        self._bell.clear(ready)
         inputs: list[Input] = []
-        for name, message in self._hub.receive(timeout):
+        for name, message in self._hub.take(ready):
             if isinstance(message, m.Logs):
                 for record in message.records:
                     self._log(record)
@@ -80,33 +100,33 @@ class Crew:
                 continue
             elif message is None:
                 seat.unlinked = True
-                silence = f"gave no sign of life for {self._options.timeout:g} s, and was ended"
+                silence = f"gave no sign of life for {self._entrance.timeout:g} s, and was ended"
                 self._pool.kill_if_it_lingers(name, silence)
                 inputs.append(Lost(name))
-            elif seat.admitted:
+            elif seat.admitted_at is not None:
+                seat.worked = seat.worked or isinstance(message, m.Applied)
                 inputs.append(Received(name, message))
             elif self._admit(name, seat, message):
-                inputs.append(Joined(name, seat.gpu))
+                inputs.append(Arrived([name]))
         while self._exits:
             exited = self._exits.popleft()
             self._replace(exited)
-            inputs.append(Lost(exited.name))
+            inputs += [Lost(exited.name), *([] if self._seats else [Deserted()])]
         return inputs
 
-    def dismiss(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name in self._seats:
-                self._seats[name].dismissed = True
-                self._pool.kill(name)
+    def dismiss(self, dismissal: Dismiss) -> None:
+        if dismissal.member in self._seats:
+            self._seats[dismissal.member].dismissal = dismissal
+            self._pool.kill(dismissal.member)
 
     def close(self) -> None:
         """Collect the workers' last log records, but wait for none that is busy."""
         try:
-            waiting = {n for n, seat in self._seats.items() if seat.admitted and not seat.unlinked}
+            waiting = {n for n, s in self._seats.items() if s.admitted_at and not s.unlinked}
             self.send(waiting, m.Stop())
             deadline = time.monotonic() + _GOODBYE_SECONDS
             while waiting and (left := deadline - time.monotonic()) > 0:
-                for name, message in self._hub.receive(left):
+                for name, message in self._hub.take(wait(self._hub.sources, left)):
                     for record in message.records if isinstance(message, m.Logs) else ():
                         self._log(record)
                     if message is None or isinstance(message, m.Goodbye):
@@ -115,14 +135,26 @@ class Crew:
             self._pool.close()
             self._hub.close()
 
+    def _places(self) -> list[int | None]:
+        """Each worker's GPU."""
+        if isinstance(self._pool, RayPool):
+            return self._pool.seats(self._workers)
+        gpus, rank, threads = count_gpus(), self._entrance.rank, self._entrance.threads
+        if rank is not None:
+            return rank.seats(gpus, threads, self._workers)
+        count = self._workers or gpus or max(count_cores() // threads, 1)
+        return [place % gpus if gpus else None for place in range(count)]
+
     def _start(self, gpu: int | None, restarts: int) -> str:
-        name = f"w{self._started}"  # Never used again, so no message can be taken for another's.
+        entrance = self._entrance
+        # Never used again, so no message can be taken for another's.
+        name = f"w{self._started}" if entrance.founder else f"{entrance.name}.w{self._started}"
         self._started += 1
         orders = Orders(
-            name, self._hub.address, self._secret, gpu, self._options.threads, self._source
+            name, self._hub.address, self._secret, gpu, entrance.threads, self._source, self._route
         )
         self._pool.start(name, msgspec.to_builtins(orders))
-        self._seats[name] = _Seat(gpu, time.monotonic(), restarts)
+        self._seats[name] = _Seat(gpu, restarts)
         return name
 
     def _admit(self, name: str, seat: _Seat, message: Message) -> bool:
@@ -130,25 +162,28 @@ class Crew:
         try:
             if isinstance(message, m.Fatal):
                 raise error_of(message)
-            assert isinstance(message, m.Hello)
-            self._facts = self._facts or message.facts
-            _check_alike(self._facts, message.facts)
-            seat.admitted = True
+            if not isinstance(message, m.Hello):
+                return False
+            self._hello = self._hello or message
+            _check_alike(self._hello, message)
         except InstepError as error:
             if not self._assembled:
                 raise
-            self._log(Log("WARNING", f"{name} cannot join: {error}"))
-            self.dismiss([name])
-        return seat.admitted
+            self.dismiss(Dismiss(name, f"cannot join: {error}"))
+            return False
+        seat.admitted_at = time.monotonic()
+        return True
 
     def _replace(self, exited: Exited) -> None:
         seat = self._seats.pop(exited.name)
-        if seat.dismissed:
-            return
-        news = f"{exited.name} {exited.how}"
-        restarts = seat.restarts if time.monotonic() - seat.started < _SHORT_LIFE else 0
-        if self._assembled and self._seats and restarts < _MOST_RESTARTS:
-            news += f"; {self._start(seat.gpu, restarts + 1)} starts in its place"
+        news = f"{exited.name} {seat.dismissal.reason if seat.dismissal else exited.how}"
+        if self._assembled and (seat.dismissal is None or seat.dismissal.replace):
+            lived = time.monotonic() - seat.admitted_at if seat.admitted_at else 0.0
+            restarts = 0 if seat.worked and lived >= _SHORT_LIFE else seat.restarts
+            if restarts < _MOST_RESTARTS:
+                news += f"; {self._start(seat.gpu, restarts + 1)} starts in its place"
+            else:
+                news += f"; its place is given up after {restarts} restarts"
         self._log(Log("WARNING", news))
 
     def _notice(self, news: Log | Exited) -> None:
@@ -156,15 +191,13 @@ class Crew:
             self._log(news)
         else:
             self._exits.append(news)
-            self.wake()
+            self._bell.ring()
 
 
-def _check_alike(first: m.Facts, other: m.Facts) -> None:
-    found = difference(first.identity, other.identity)
-    found = found or difference(msgspec.to_builtins(first.plan), msgspec.to_builtins(other.plan))
-    if found:
+def _check_alike(first: m.Hello, other: m.Hello) -> None:
+    if found := difference(first.facts.description(), other.facts.description()):
         raise JobError(f"two workers loaded different jobs: {found}")
-    if first.digest != other.digest:
+    if first.digest != other.digest and first.profile.arithmetic == other.profile.arithmetic:
         raise JobError(
             "two workers built different initial weights: the job's model must draw its random "
             "numbers from torch's, NumPy's or `random`'s global generator, or from a seeded one"

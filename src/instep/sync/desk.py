@@ -4,7 +4,7 @@ out the work for the computing thread, which may be deep in a micro-batch meanwh
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
@@ -15,7 +15,7 @@ from instep.net.message import Message
 from instep.plan import Plan
 from instep.sync.control import messages as m
 from instep.sync.control.tree import Forest, Node
-from instep.sync.exchange import Exchanger
+from instep.sync.exchanger import Exchanger, Total
 
 _LOOK_AHEAD = 256
 
@@ -31,16 +31,7 @@ class Piece:
     first_deal: list[int]  # The best guess at the next step's.
 
 
-@dataclass(frozen=True)
-class Total:
-    """A round's sum, to be used once it is committed."""
-
-    round: m.Round
-    tally: Tally
-    seconds: float
-
-
-Order = Total | m.Restore | m.Export | m.Stop
+Order = Total | m.Restore | m.Export | m.TakeCheckpoint | m.Detach | m.Stop
 
 
 class Desk:
@@ -56,13 +47,14 @@ class Desk:
         self._send = send
         self._changed = threading.Condition()
         self._orders: deque[Order] = deque()  # These come first: the deal assumes that they ran.
-        self._awaiting_state = False
+        self._awaited: int | None = None  # The token of the state that all else waits for.
+        self._nodes: list[tuple[Node, int]] = []
         self._exchanger: Exchanger | None = None
         self._enter(None)
 
     def _enter(self, round_: m.Round | None) -> None:
         self._round = round_
-        size = self._plan.micro_batches(*round_.batch) if round_ else 0
+        size = round_.size(self._plan) if round_ else 0
         self._forest: Forest[Tally] = Forest(size, Tally.absorb)
         self._queue: deque[tuple[int, bool]] = deque()
         self._first_deal: list[int] = []
@@ -72,9 +64,7 @@ class Desk:
     def next(self) -> Order | Piece:
         """Wait for the computing thread's next task."""
         with self._changed:
-            self._changed.wait_for(
-                lambda: (self._orders or self._queue) and not self._awaiting_state
-            )
+            self._changed.wait_for(lambda: (self._orders or self._queue) and self._awaited is None)
             if self._orders:
                 return self._orders.popleft()
             assert self._round is not None
@@ -99,56 +89,78 @@ class Desk:
                 self._running = None
                 self._send(m.Failed(piece.round, piece.number, error))
 
-    def receive(self, message: m.ToMember) -> None:
+    def receive(self, message: m.ToWorker) -> None:
         with self._changed:
             if isinstance(message, m.Deal | m.Reduce) and message.round != self._round:
                 self._enter(message.round)
             self._receive(message)
-            self._changed.notify()
+            if self._orders or self._queue:
+                self._changed.notify()
 
-    def _receive(self, message: m.ToMember) -> None:
+    def _receive(self, message: m.ToWorker) -> None:
         match message:
             case m.Deal(numbers=numbers):
                 self._first_deal = self._first_deal or numbers
                 self._queue += [(n, message.last_try) for n in numbers if not self._forest.holds(n)]
+            case m.Reduce() if self._exchanger:
+                self._nodes = message.nodes or self._nodes
+                self._exchanger.submit(message.round, self._nodes, self._forest.values)
+            case m.Commit() if self._total:
+                self._orders.append(replace(self._total, lineage=message.lineage))
+                self._enter(None)
             case m.Recall():
                 self._recall(set(message.numbers))
                 self._send(m.Recalled(message.round))
-            case m.Reduce() if self._exchanger:
-                self._exchanger.submit(message, self._forest.values)
-            case m.Commit() if self._total:
-                self._orders.append(self._total)
-                self._enter(None)
+            case m.Tensors() | m.Publish():
+                if self._exchanger and self._exchanger.generation == message.generation:
+                    self._exchanger.deliver(message)
             case m.Regroup():
                 self._regroup(message)
-            case m.Publish() if self._exchanger:
-                self._exchanger.store.deliver(message.key, message.value)
-            case m.Export():
+            case m.Export() | m.TakeCheckpoint() | m.Restore(token=None):
                 self._orders.append(message)
             case m.AwaitState():
-                self._awaiting_state = True
+                self._awaited = message.token
+            case m.Restore() if message.token != self._awaited:
+                pass  # A download that was overtaken by a `Detach`.
             case m.Restore() | m.Stop():
                 self._orders.appendleft(message)
-                self._awaiting_state = False
+                self._awaited = None
+            case m.Detach():
+                self._detach(message)
+            case m.Ping():
+                self._send(m.Pong())
             case _:
                 raise RuntimeError(f"the driver sent {message} out of turn")
+
+    def _detach(self, message: m.Detach) -> None:
+        """Totals are of no use without the state that they belong to."""
+        useless = (m.Export,) if self._awaited is None else (m.Export, Total)
+        self._orders = deque(order for order in self._orders if not isinstance(order, useless))
+        self._orders.append(message)
+        self._awaited = None
+        self._leave_group()
+        self._enter(None)
 
     def _recall(self, numbers: set[int]) -> None:
         self._queue = deque(item for item in self._queue if item[0] not in numbers)
         if self._running and self._running.number in numbers:
             self._running = None
 
-    def _regroup(self, message: m.Regroup) -> None:
+    def _leave_group(self) -> None:
         if self._exchanger:
             self._exchanger.abandon()
-        self._total = None
-        self._exchanger = Exchanger(
-            self._name, message, self._layout, self._device, self._send, self._reduced
-        )
+        self._exchanger = self._total = None
+
+    def _regroup(self, message: m.Regroup) -> None:
+        self._leave_group()
+        self._exchanger = Exchanger(self._name, message, self._layout, self._device, self._report)
         self._exchanger.start()
 
-    def _reduced(self, order: m.Reduce, generation: int, tally: Tally, seconds: float) -> None:
+    def _report(self, exchanger: Exchanger, news: Message | Total) -> None:
+        """An abandoned exchanger is not heard: its generation's number may mean another by now."""
         with self._changed:
-            if self._exchanger and self._exchanger.generation == generation:
-                self._total = Total(order.round, tally, seconds)
-                self._send(m.Reduced(order.round, generation))
+            if exchanger is not self._exchanger:
+                return
+            if isinstance(news, Total):
+                self._total, news = news, m.Reduced(news.round, exchanger.generation)
+            self._send(news)

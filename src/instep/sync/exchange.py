@@ -6,11 +6,7 @@ node per member that is an all-reduce's traffic. The rest of a tally is small, o
 it goes to everyone as *notes* and each member finishes that tree itself.
 """
 
-import threading
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from queue import SimpleQueue
 
 import torch
 from torch import Tensor
@@ -18,11 +14,8 @@ from torch import Tensor
 from instep.compute.buffers import Change
 from instep.compute.layout import ALIGNMENT, Layout
 from instep.compute.tally import Tally
-from instep.events import sendable
-from instep.net.group import CollectiveGroup, Group, Rendezvous
-from instep.net.message import Message
+from instep.net.group import Swapper
 from instep.state import codec
-from instep.sync.control.messages import Broken, Publish, Reduce, Regroup
 from instep.sync.control.tree import Node, fold
 
 _SMALLEST_SLICE = 16_384  # Elements. Below this, one more message costs more than it saves.
@@ -32,7 +25,7 @@ _SMALLEST_SLICE = 16_384  # Elements. Below this, one more message costs more th
 class Seat:
     """A member's place in a group."""
 
-    group: Group
+    group: Swapper
     rank: int
     size: int
     layout: Layout
@@ -112,66 +105,3 @@ def _read_notes(count: int, notes: list[Tensor], device: torch.device) -> tuple[
             fields["buffers"] = Change(**fields["buffers"])
             tallies.append((Node(*node), Tally(**fields)))
     return fold(count, tallies, Tally.absorb), sorted(used)
-
-
-class Exchanger(threading.Thread):
-    """One generation's exchanges, on a thread that can be abandoned if it gets stuck. Being apart
-    from the computing thread, it also lets a round close while this member is still busy."""
-
-    def __init__(
-        self,
-        name: str,
-        regroup: Regroup,
-        layout: Layout,
-        device: torch.device,
-        send: Callable[[Message], None],
-        deliver: Callable[[Reduce, int, Tally, float], None],
-    ) -> None:
-        super().__init__(name=f"generation-{regroup.generation}", daemon=True)
-        self.generation, self.rank = regroup.generation, regroup.members.index(name)
-        self.store = Rendezvous(lambda key, value: send(Publish(regroup.generation, key, value)))
-        self._regroup, self._layout, self._device = regroup, layout, device
-        self._send, self._deliver = send, deliver
-        self._orders: SimpleQueue[tuple[Reduce, dict[Node, Tally]] | None] = SimpleQueue()
-
-    def submit(self, order: Reduce, held: dict[Node, Tally]) -> None:
-        self._orders.put((order, {n: held[n] for n, rank in order.nodes if rank == self.rank}))
-
-    def abandon(self) -> None:
-        self.store.cancel()
-        self._orders.put(None)
-
-    def run(self) -> None:
-        seat = None
-        try:
-            seat = self._take_seat()
-            while self._serve(seat):
-                pass
-        except Exception as error:  # noqa: BLE001 - The driver decides whether to try again.
-            self._send(Broken(self.generation, sendable(f"{type(error).__name__}: {error}")))
-        if seat is not None:
-            seat.group.close()  # Fails whoever still waits on this member.
-
-    def _take_seat(self) -> Seat | None:
-        size = len(self._regroup.members)
-        if size == 1:
-            return None
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        if self._regroup.nccl:
-            group: Group = CollectiveGroup(self.store, self.rank, size, self._device)
-        else:
-            group = Group(self.store, self.rank, size)
-        return Seat(group, self.rank, size, self._layout, self._device)
-
-    def _serve(self, seat: Seat | None) -> bool:
-        item = self._orders.get()
-        if item is None or self.store.cancelled:
-            return False
-        (order, mine), start = item, time.perf_counter()
-        if seat is None:
-            (total,) = mine.values()
-        else:
-            total = exchange(seat, order.nodes, mine, order.round.ends_step)
-        self._deliver(order, self.generation, total, time.perf_counter() - start)
-        return True

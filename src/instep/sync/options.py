@@ -5,31 +5,70 @@ from pathlib import Path
 
 from instep.errors import JobError
 from instep.job import positive_number, whole_number
+from instep.net.ticket import Ticket
 
 STRATEGIES = ("sync",)
 DEFAULT_TIMEOUT = 5.0
+DEFAULT_CHECKPOINT_SECONDS = 300.0
 _MOST_WORKERS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Storage:
+    out: Path | None = None
+    out_is_made_up: bool = False  # So the ranks of a cluster launcher each have another.
+    checkpoint_every: int | None = None
+    checkpoint_seconds: float = DEFAULT_CHECKPOINT_SECONDS
+    checkpoint_to: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.checkpoint_every is not None:
+            every = whole_number("checkpoint_every", self.checkpoint_every)
+            object.__setattr__(self, "checkpoint_every", every)
+        positive_number("checkpoint_seconds", self.checkpoint_seconds)
+        for name in ("checkpoint_every", "checkpoint_to"):
+            if getattr(self, name) is not None and self.out is None:
+                raise JobError(f"{name} needs a run folder: give `out`")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reach:
+    """How a host meets others. With a `ticket` it joins a run, and does not begin one."""
+
+    ticket: Ticket | None = None
+    listen: str | None = None
+    advertise: str | None = None
+    outbound_only: bool = False
+    trust_network: bool = False
+    ray: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.outbound_only and (self.listen or self.advertise or self.trust_network):
+            raise JobError("an outbound-only host takes no listen, advertise or trust-network")
+        if self.advertise and not self.listen:
+            raise JobError("advertise needs listen: the address that it leads to")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     workers: int | None = None
-    threads: int = 1
-    timeout: float = DEFAULT_TIMEOUT
+    threads: int | None = None  # These two default to those of the run that is joined.
+    timeout: float | None = None
     strategy: str = "sync"
-    out: Path | None = None
-    checkpoint_every: int | None = None
+    storage: Storage = Storage()
+    reach: Reach = Reach()
 
     def __post_init__(self) -> None:
-        for name in ("workers", "threads", "checkpoint_every"):
-            if getattr(self, name) is not None or name == "threads":
+        for name in ("workers", "threads"):
+            if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name)))
         if (self.workers or 0) > _MOST_WORKERS:
             raise JobError(f"workers must be at most {_MOST_WORKERS}, not {self.workers}")
-        positive_number("timeout", self.timeout)
+        if self.timeout is not None:
+            positive_number("timeout", self.timeout)
         if self.strategy not in STRATEGIES:
             raise JobError(
                 f"no strategy {self.strategy!r}: this version has {', '.join(STRATEGIES)}"
             )
-        if self.checkpoint_every is not None and self.out is None:
-            raise JobError("checkpoint_every needs a run folder: give `out`")
+        if self.reach.listen and not self.reach.ticket and self.storage.out is None:
+            raise JobError("listen needs a run folder for the ticket: give `out`")

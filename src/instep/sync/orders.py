@@ -14,3 +14,4 @@ class Orders(msgspec.Struct, frozen=True):
     gpu: int | None
     threads: int
     source: Source
+    trusted_route: str | None  # Gloo and NCCL may use the interface that leads to this address.

@@ -1,7 +1,8 @@
-"""A worker process from start to end: load the job, meet the driver, work until told to stop."""
+"""A worker process from start to end: load the job, meet its host, work until told to stop."""
 
 import gc
 import os
+import signal
 import threading
 import time
 import traceback
@@ -18,6 +19,9 @@ from instep.compute.seeding import seed_construction
 from instep.errors import RunError, describe
 from instep.events import sendable
 from instep.job import BatchLoss, plan_of
+from instep.launch.cluster import LAUNCHER_VARIABLES
+from instep.launch.machine import processor_name
+from instep.net.addresses import address_towards, interface_of, machine_name
 from instep.net.link import Spoke
 from instep.net.message import Message
 from instep.plan import Plan
@@ -33,20 +37,30 @@ _LOGS_EVERY = 0.2  # Seconds.
 
 def main(raw_orders: Any) -> NoReturn:
     orders = msgspec.convert(raw_orders, Orders)
-    os.environ[IN_WORKER] = orders.name
+    _set_environment(orders)
     capture = Capture(orders.name)
     capture.install()
     line = _Line(orders, capture)
     last_word: Message = m.Goodbye()
     try:
         _work(orders, capture, line)
-    except BaseException as error:  # noqa: BLE001 - Even a job's `sys.exit` is the driver's news.
+    except BaseException as error:  # noqa: BLE001 - Even a job's `sys.exit` is the host's news.
         last_word = m.Fatal(sendable(describe(error)), in_job=not isinstance(error, RunError))
     line.open(lambda message: None)
     line.send_logs()
     line.send(last_word)
     while True:  # The launcher ends this process. Exiting here could lose the last word.
         time.sleep(60)
+
+
+def _set_environment(orders: Orders) -> None:
+    os.environ[IN_WORKER] = orders.name
+    for name in LAUNCHER_VARIABLES:
+        os.environ.pop(name, None)
+    if orders.trusted_route is not None:
+        interface = interface_of(address_towards(orders.trusted_route))
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, interface)
 
 
 def _work(orders: Orders, capture: Capture, line: "_Line") -> None:
@@ -65,8 +79,10 @@ def _work(orders: Orders, capture: Capture, line: "_Line") -> None:
     gc.freeze()
     desk = Desk(orders.name, plan, replica.layout, device, line.send)
     line.open(desk.receive)
-    line.send(m.Hello(_facts(replica, plan, orders.threads), orders.gpu))
-    Worker(replica, plan, batches, loader, desk, line.send).run()
+    hello = m.Hello(_facts(replica, plan), _profile(orders), weights.digest(replica.model))
+    line.send(hello)
+    signal.signal(signal.SIGTERM, lambda *_: line.send(m.Retiring()))
+    Worker(replica, hello, batches, loader, desk, line.send).run()
 
 
 def _make_repeatable(device: torch.device, threads: int) -> None:
@@ -78,7 +94,19 @@ def _make_repeatable(device: torch.device, threads: int) -> None:
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def _facts(replica: Replica, plan: Plan, threads: int) -> m.Facts:
+def _profile(orders: Orders) -> m.Profile:
+    processor = f"{processor_name()} ({torch.backends.cpu.get_cpu_capability()})"
+    gpu = None if orders.gpu is None else torch.cuda.get_device_properties(orders.gpu)
+    devices = processor if gpu is None else f"{gpu.name} and {processor}"
+    return m.Profile(
+        arithmetic=f"torch {torch.__version__} on {devices}, {orders.threads} thread(s)",
+        machine=machine_name(),
+        gpu=None if gpu is None else str(gpu.uuid),
+        trusting=orders.trusted_route is not None,
+    )
+
+
+def _facts(replica: Replica, plan: Plan) -> m.Facts:
     job, parameters = replica.job, dict(replica.model.named_parameters())
     identity = {
         "len(data)": plan.samples,
@@ -101,15 +129,13 @@ def _facts(replica: Replica, plan: Plan, threads: int) -> m.Facts:
         two_passes=isinstance(job.loss, BatchLoss),
         early_stopping=job.early_stopping,
         identity=identity,
-        arithmetic=f"torch {torch.__version__}, {replica.device.type}, {threads} thread(s)",
-        digest=weights.digest(replica.model),
         parameters=sum(p.numel() for p in parameters.values()),
         gradient_bytes=replica.layout.nbytes,
     )
 
 
 class _Line:
-    """The link to the driver and its threads. It opens late, so that loaders fork before them."""
+    """The link to the host, and its threads. It opens late, so that loaders fork before them."""
 
     def __init__(self, orders: Orders, capture: Capture) -> None:
         self._orders, self._capture = orders, capture
@@ -119,7 +145,7 @@ class _Line:
     def open(self, deliver: Callable[[Any], None]) -> None:
         if self._spoke is None:
             orders = self._orders
-            self._spoke = Spoke(orders.address, orders.secret, orders.name, m.ToMember)
+            self._spoke = Spoke(orders.address, orders.secret, orders.name, m.ToWorker)
             threading.Thread(target=self._serve, args=(self._spoke, deliver), daemon=True).start()
             threading.Thread(target=self._send_logs_forever, daemon=True).start()
 

@@ -1,42 +1,37 @@
-"""One run on this machine: the driver's logic, wired to workers, reporters and the run folder."""
+"""One host of a run: its pure logic, wired to workers, other hosts, reporters and the folder."""
 
+import contextlib
+import importlib
 import os
+import resource
 import time
-from contextlib import ExitStack
+from collections import deque
 from dataclasses import dataclass, field
 
 from instep.errors import JobError
-from instep.events import Finished, Log, Started
+from instep.events import Log, Started
 from instep.launch.signals import StopSignals
 from instep.launch.source import Source
+from instep.net.link import Bell, wait
+from instep.net.peers import Dial, HangUp, Say
+from instep.net.ticket import Ticket
 from instep.plan import Progress
 from instep.report.records import History
-from instep.report.reporter import Reporter
-from instep.report.terminal import terminal
-from instep.state.checkpoints import Checkpoint
-from instep.state.folder import read_records
+from instep.state.checkpoints import Checkpoint, Origin
+from instep.sync.control import actions as a
 from instep.sync.control import messages as m
-from instep.sync.control.actions import (
-    Dismiss,
-    End,
-    Input,
-    Interrupted,
-    Outcome,
-    Pieces,
-    Received,
-    Save,
-    Send,
-    Tick,
-)
-from instep.sync.control.course import Task
-from instep.sync.control.driver import Driver
-from instep.sync.control.keeper import Saving
+from instep.sync.control.host import Host
+from instep.sync.control.setup import Setup, Task
 from instep.sync.crew import Crew
+from instep.sync.entrance import Entrance
 from instep.sync.options import Options
 from instep.sync.orders import IN_WORKER
-from instep.sync.store import Store
+from instep.sync.outputs import Outputs
+from instep.sync.store import ticket_in
 
-_SAVE_SECONDS = 7.0  # How long a stop signal waits for a worker to hand over its state.
+_LEAVE_SECONDS = 7.0  # How long a stop signal waits for a worker to hand over its state.
+_LOG_BYTES = 64_000  # A second, to the driver's host. This host's own log misses none.
+_TICKET_ADDRESSES = 16
 
 
 @dataclass
@@ -46,104 +41,154 @@ class Run:
     task: Task = "train"
     weights: bytes | None = None  # A model file, to evaluate or predict with.
     history: History | None = None
-    predictions: dict[int, Pieces] = field(default_factory=dict)
+    predictions: dict[int, a.Pieces] = field(default_factory=dict)
 
-    def execute(self) -> Outcome | None:
+    def execute(self) -> a.Outcome | None:
         """Whether it returns or raises, no process is left and all reports are written."""
         if IN_WORKER in os.environ:
             raise JobError(
                 "the job starts a run as it is loaded: put that call under "
                 '`if __name__ == "__main__":`'
             )
-        self._reporter = Reporter()
-        self._store: Store | None = None
-        with StopSignals() as self._signals, ExitStack() as cleanup:
-            cleanup.callback(self._close_reports)
-            self._reporter.add("the terminal", terminal(progress=self.task == "train"))
-            self._reporter.open()
-            self._crew = Crew(self.source, self.options, self._reporter.emit)
-            try:
-                self._signals.on_signal = self._crew.wake
+        training = self.task == "train"
+        self._logs: deque[Log] = deque()
+        self._log_second = self._log_bytes = 0
+        self._following = False
+        with StopSignals() as self._signals, contextlib.ExitStack() as reports:
+            with contextlib.ExitStack() as links:
+                self._bell = Bell()
+                links.callback(self._bell.close)
+                self._signals.on_signal = self._bell.ring
+                self._entrance = Entrance(self.options, training, self._signals.check, links)
+                self._outputs = Outputs(
+                    self.options.storage, self._entrance, training, self.history
+                )
+                reports.callback(self._outputs.close)
+                self._crew = Crew(self.source, self.options, self._entrance, self._bell, self._log)
+                links.callback(self._crew.close)
                 self._crew.start()
-                end = self._drive(self._begin())
-            finally:
-                self._crew.close()
-            return self._conclude(end)
+                end = self._serve(self._begin())
+            self._outputs.conclude(end)
+            if end.error is not None:
+                raise end.error
+            return end.outcome
 
-    def _begin(self) -> Driver:
-        if self.options.out is not None:
-            self._store = Store(self.options.out, self._reporter)
-        facts, gpus = self._crew.assemble(self._signals.check)
-        checkpoint = self._store.begin(facts) if self._store else None
-        progress = checkpoint.progress if checkpoint else Progress()
-        if checkpoint is not None:
-            self._crew.send(gpus, m.Restore("snapshot", pieces=list(checkpoint.snapshot)))
-        elif self.weights is not None:
-            self._crew.send(gpus, m.Restore("model", pieces=[self.weights]))
-        if self.history is not None:
-            if self._store is not None:
-                self.history.steps += read_records(self._store.folder.metrics)
-                self.history.evaluations += read_records(self._store.folder.evaluations)
-            self._reporter.add("the history", self.history)
-        self._reporter.open()
-        device = "cpu" if None in gpus.values() else "cuda"
-        self._reporter.emit(
-            Started(len(gpus), device, facts.parameters, progress.step, facts.plan.steps)
+    def _begin(self) -> list[a.Input]:
+        entrance, outputs, out = self._entrance, self._outputs, self.options.storage.out
+        if out is not None:
+            importlib.import_module("instep.report.tensorboard")  # Slow: done as workers start.
+        hello, workers = self._crew.assemble(self._signals.check)
+        facts, self._ticket = hello.facts, entrance.ticket(ticket_in(out))
+        origin = Origin(facts.identity, hello.profile.arithmetic)
+        self._checkpoint = outputs.begin(origin, facts.plan.steps, self._ticket)
+        progress = self._checkpoint.progress if self._checkpoint else Progress()
+        _allow_many_connections()
+        self._network, me = entrance.open(self._ticket)
+        setup = Setup(
+            task=self.task,
+            facts=facts,
+            timeout=entrance.timeout,
+            threads=entrance.threads,
+            hosts=entrance.rank.size if entrance.rank and entrance.founder else 1,
         )
-        saving = Saving(self.options.checkpoint_every) if self._store else None
-        return Driver(self.task, facts, gpus, progress, saving, time.monotonic())
+        self._host = Host(setup, me, progress.mark, time.monotonic())
+        found = [entrance.inquiry.address] if entrance.inquiry else []
+        self._host.start([*reversed(self._ticket.addresses), *found], entrance.founder)
+        device = "cpu" if hello.profile.gpu is None else "cuda"
+        outputs.start(
+            self._host,
+            Started(len(workers), device, facts.parameters, progress.step, facts.plan.steps),
+        )
+        self._write_ticket()
+        entrance.invite(Ticket(self._ticket.secret, me.addresses))
+        if self.options.reach.listen and outputs.store:
+            path = outputs.store.folder.ticket
+            note = f"listening on {', '.join(me.addresses)}; the ticket is {path}"
+            outputs.emit(Log("INFO", note))
+        return [a.Arrived(workers)]
 
-    def _drive(self, driver: Driver) -> End:
-        inputs: list[Input] = [Tick()]
-        give_up_at = None
+    def _serve(self, inputs: list[a.Input]) -> a.End:
+        host, give_up_at = self._host, None
         while True:
-            if self._signals.received and give_up_at is None:
-                inputs.append(Interrupted())
-                give_up_at = time.monotonic() + _SAVE_SECONDS
-            for event in inputs:
-                if end := self._handle(driver, event):
-                    return end
             now = time.monotonic()
+            if self._signals.received and give_up_at is None:
+                inputs.append(a.Interrupted())
+                give_up_at = now + _LEAVE_SECONDS
+            if self._logs:
+                inputs.append(a.Logged([self._logs.popleft() for _ in range(len(self._logs))]))
+            if end := self._handle(inputs, now):
+                return end
             if give_up_at is not None and now >= give_up_at:
-                return End()
-            deadline = give_up_at or driver.deadline
-            inputs = self._crew.poll(None if deadline is None else deadline - now) or [Tick()]
+                return a.End()
+            deadline = min(filter(None, (give_up_at, host.deadline)), default=None)
+            sources = [*self._crew.sources, *self._network.sources]
+            ready = wait(sources, None if deadline is None else deadline - time.monotonic())
+            inputs = [*self._crew.take(ready), *self._network.take(ready)]
 
-    def _handle(self, driver: Driver, event: Input) -> End | None:
-        if isinstance(event, Received) and isinstance(event.message, m.Predicted):
-            self.predictions[event.message.number] = event.message.pieces
-        for action in driver.handle(event, time.monotonic()):
+    def _handle(self, inputs: list[a.Input], now: float) -> a.End | None:
+        host, membership, known = self._host, self._host.membership, self._host.membership.known
+        for event in inputs if self.task == "predict" else ():
+            if isinstance(event, a.Received) and isinstance(event.message, m.Predicted):
+                self.predictions[event.message.number] = event.message.pieces
+        for action in host.handle(inputs, now):
             match action:
-                case Send(members, message):
+                case a.Send(members, message):
                     self._crew.send(members, message)
-                case Dismiss(members):
-                    self._crew.dismiss(members)
-                case Save(progress, snapshot):
-                    assert self._store is not None
-                    self._store.save(Checkpoint(progress, snapshot))
-                case End():
+                case Say() | Dial() | HangUp():
+                    self._network.perform(action)
+                case a.Dismiss():
+                    self._crew.dismiss(action)
+                case a.Recover(members):
+                    if restore := self._stored_state():
+                        self._crew.send(members, restore)
+                case a.Save():
+                    assert self._outputs.store is not None
+                    self._outputs.store.save(action)
+                case a.End():
                     return action
                 case _:
-                    self._reporter.emit(action)
+                    self._outputs.emit(action)
+        self._following = membership.uplink is not None
+        if membership.belongs:
+            self._entrance.arrived()
+        if membership.leading:
+            self._outputs.take_over(host, now)
+        if membership.known is not known or membership.leading:
+            self._write_ticket()
         return None
 
-    def _conclude(self, end: End) -> Outcome | None:
-        store, outcome = self._store, end.outcome
-        if outcome is not None:
-            path = str(store.write_model(outcome.model)) if store else None
-            self._reporter.emit(Finished(outcome.step, outcome.digest, path))
-        elif store is not None:
-            store.wait()
-            if store.saved_step is not None:
-                note = f"a run in {store.folder.path} resumes after step {store.saved_step}"
-                self._reporter.emit(Log("INFO", note))
-        if end.error is not None:
-            raise end.error
-        return outcome
+    def _stored_state(self) -> m.Restore | None:
+        if self.weights is not None:
+            return m.Restore("model", Progress(), "given", pieces=[self.weights])
+        checkpoint: Checkpoint | None = self._checkpoint
+        store, self._checkpoint = self._outputs.store, None
+        if checkpoint is None and store is not None and store.saved_step is not None:
+            checkpoint = store.folder.checkpoints.newest(self._outputs.reporter.warn)
+        if checkpoint is None:
+            return None
+        pieces = list(checkpoint.snapshot)
+        return m.Restore("snapshot", checkpoint.progress, checkpoint.sha256, pieces=pieces)
 
-    def _close_reports(self) -> None:
-        if self._store is not None:
-            self._store.wait()
-        self._reporter.close()
-        if self._store is not None:
-            self._store.folder.close()
+    def _write_ticket(self) -> None:
+        if (store := self._outputs.store) is not None:
+            membership = self._host.membership
+            addresses = (*membership.me.addresses, *reversed(membership.known))
+            store.write_ticket(Ticket(self._ticket.secret, addresses[:_TICKET_ADDRESSES]))
+
+    def _log(self, log: Log) -> None:
+        """From any thread."""
+        self._outputs.emit(log)
+        if self._following:
+            if (second := int(time.monotonic())) != self._log_second:
+                self._log_second, self._log_bytes = second, 0
+            self._log_bytes += len(log.message) + 50
+            if self._log_bytes <= _LOG_BYTES * (1 if log.level in ("DEBUG", "INFO") else 2):
+                self._logs.append(log)
+                self._bell.ring()
+
+
+def _allow_many_connections() -> None:
+    """Strangers' idle connections must not use up the descriptors that the run needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

@@ -1,45 +1,71 @@
-"""The launcher's use of the run folder. Checkpoints are written while training goes on."""
+"""A host's use of its run folder. Nothing here makes training wait for a disk."""
 
 import threading
+import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from instep.errors import RunError
+from instep.errors import JobError, RunError
+from instep.events import Evaluated, Event, Stepped
+from instep.net.ticket import Ticket, read_ticket
 from instep.report.records import JsonLines
 from instep.report.reporter import Reporter
-from instep.state.checkpoints import Checkpoint
-from instep.state.files import Pieces, write_atomically
-from instep.state.folder import RunFolder
-from instep.sync.control.messages import Facts
+from instep.state.checkpoints import Checkpoint, Origin
+from instep.state.files import Pieces, write_atomically, write_privately
+from instep.state.folder import RunFolder, read_records
+from instep.sync.control.actions import Save
 
 _FILES = "the run folder"
+_REMEMBERED = 50_000  # Records of an earlier start, for hosts that join this one.
+_MOST_WAITING = 2  # Checkpoints. With a disk slower than they come, the oldest is left out.
 
 
 class Store:
-    def __init__(self, path: Path, reporter: Reporter) -> None:
-        from instep.report.tensorboard import TensorBoard  # Slow, so done while workers start.
-
-        self.folder, self._reporter = RunFolder(path), reporter
+    def __init__(self, path: Path, checkpoint_to: str | None, reporter: Reporter) -> None:
+        self.folder, self._reporter = RunFolder(path, checkpoint_to), reporter
         self._writer = ThreadPoolExecutor(max_workers=1)
-        self._room = threading.Semaphore(2)  # With a disk slower than this, training has to wait.
+        self._waiting: list[tuple[Save, threading.Event]] = []
+        self._lock = threading.Lock()
+        self._ticket: Ticket | None = None
         self.saved_step: int | None = None
-        folder = self.folder
-        reporter.add(_FILES, JsonLines(folder.metrics, folder.evaluations, folder.log))
-        reporter.add("TensorBoard's file", TensorBoard(folder.tensorboard))
 
-    def begin(self, facts: Facts) -> Checkpoint | None:
+    def begin(self, origin: Origin, steps: int) -> Checkpoint | None:
+        self._origin = origin
         try:
-            checkpoint = self.folder.begin(
-                facts.identity, facts.arithmetic, facts.plan.steps, self._reporter.warn
-            )
+            checkpoint = self.folder.begin(origin, steps, self._reporter.warn)
         except OSError as error:
             raise RunError(f"cannot write to {self.folder.path}: {error.strerror}") from None
         self.saved_step = checkpoint.progress.step if checkpoint else None
         return checkpoint
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        self._room.acquire()
-        self._writer.submit(self._write, checkpoint, self._reporter.marker(_FILES))
+    def add_sinks(self, first: list[Event]) -> None:
+        from instep.report.tensorboard import TensorBoard
+
+        folder = self.folder
+        self._reporter.add(_FILES, JsonLines(folder.metrics, folder.evaluations, folder.log), first)
+        self._reporter.add("TensorBoard's file", TensorBoard(folder.tensorboard), first)
+
+    def past_events(self) -> Iterable[Stepped | Evaluated]:
+        events: list[Stepped | Evaluated] = []
+        for kind, path in ((Stepped, self.folder.metrics), (Evaluated, self.folder.evaluations)):
+            for record in read_records(path, _REMEMBERED):
+                events.append(kind(record, time.time() - (record.pop("time", None) or 0)))
+        return sorted(events, key=lambda event: event.record["step"])
+
+    def write_ticket(self, ticket: Ticket) -> None:
+        if ticket != self._ticket:
+            self._ticket = ticket
+            try:
+                write_privately(self.folder.ticket, ticket.text() + "\n")
+            except OSError as error:
+                self._reporter.warn(f"cannot write {self.folder.ticket}: {error.strerror}")
+
+    def save(self, save: Save) -> None:
+        with self._lock:
+            self._waiting.append((save, self._reporter.marker(_FILES)))
+            del self._waiting[:-_MOST_WAITING]
+        self._writer.submit(self._write)
 
     def write_model(self, pieces: Pieces) -> Path:
         self.wait()  # A model with no checkpoint beside it could not be trained on.
@@ -52,13 +78,24 @@ class Store:
     def wait(self) -> None:
         self._writer.shutdown()
 
-    def _write(self, checkpoint: Checkpoint, records_written: threading.Event) -> None:
-        step = checkpoint.progress.step
+    def _write(self) -> None:
+        with self._lock:
+            if not self._waiting:
+                return
+            save, records_written = self._waiting.pop(0)
         try:
             records_written.wait()
-            self.folder.checkpoints.save(checkpoint)
-            self.saved_step = step
+            self.folder.checkpoints.save(Checkpoint(self._origin, save.progress, save.snapshot))
+            self.saved_step = save.progress.step
         except OSError as error:
-            self._reporter.warn(f"cannot write the checkpoint of step {step}: {error}")
-        finally:
-            self._room.release()
+            self._reporter.warn(
+                f"cannot write the checkpoint of step {save.progress.step}: {error}"
+            )
+
+
+def ticket_in(folder: Path | None) -> Ticket | None:
+    """A damaged ticket only means that the run gets a new one."""
+    try:
+        return None if folder is None else read_ticket(folder / "ticket")
+    except JobError:
+        return None

@@ -1,5 +1,6 @@
 """A member's computing thread: micro-batches in, updates applied, state handed out."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,26 +17,30 @@ from instep.compute.tally import Tally
 from instep.errors import InstepError, describe
 from instep.events import Record, sendable
 from instep.net.message import Message
-from instep.plan import Plan, Spec
+from instep.plan import Progress, Spec
 from instep.state import codec, snapshot, weights
 from instep.sync.control import messages as m
-from instep.sync.desk import Desk, Piece, Total
+from instep.sync.control.course import take_result
+from instep.sync.desk import Desk, Piece
+from instep.sync.exchanger import Total
 
 
 class Worker:
     def __init__(
         self,
         replica: Replica,
-        plan: Plan,
+        hello: m.Hello,
         batches: Batches,
         loader: Loader,
         desk: Desk,
         send: Callable[[Message], None],
     ) -> None:
-        self._replica, self._plan, self._batches, self._loader = replica, plan, batches, loader
+        self._replica, self._batches, self._loader = replica, batches, loader
+        self._facts, self._plan, self._profile = hello.facts, hello.facts.plan, hello.profile
+        self._progress, self._lineage = Progress(), hello.digest
         self._desk, self._send = desk, send
         self._stopwatch = Stopwatch(replica.device)
-        self._passes = Passes(replica, plan, self._load, self._stopwatch)
+        self._passes = Passes(replica, self._plan, self._load, self._stopwatch)
 
     def run(self) -> None:
         while True:
@@ -46,6 +51,10 @@ class Worker:
                     self._apply(task)
                 case m.Export():
                     self._send(self._export(task))
+                case m.TakeCheckpoint():
+                    self._send(self._take_checkpoint())
+                case m.Detach():
+                    self._send(self._standing())
                 case m.Restore():
                     self._restore(task)
                 case m.Stop():
@@ -80,13 +89,18 @@ class Worker:
                 return self._passes.evaluate(spec)
             case m.Kind.PREDICT:
                 return self._passes.predict(spec)
+            case m.Kind.ALIGN:
+                return Tally(rows=[snapshot.weights_to_share(self._replica)])
 
     def _apply(self, total: Total) -> None:
         round_, record = total.round, None
         self._stopwatch.add("reduce", total.seconds)
         # A newcomer's state may be past the first totals that it received.
-        if round_.step == self._replica.step + round_.trains:
-            record = self._use(round_, total.tally)
+        repeated = round_.kind is m.Kind.EVALUATE and self._progress.evaluated == round_.step
+        if round_.step == self._replica.step + round_.trains and not repeated:
+            record, self._lineage = self._use(round_, total.tally), total.lineage
+            if record is not None and round_.recorded:
+                take_result(self._progress, self._facts, round_, record)
         self._send(m.Applied(round_, record, self._stopwatch.take()))
 
     def _use(self, round_: m.Round, total: Tally) -> Record | None:
@@ -95,6 +109,9 @@ class Worker:
         if round_.kind is m.Kind.EMBED:
             self._passes.gathered(total)
             return None
+        if round_.kind is m.Kind.ALIGN:
+            self._progress.mixed = True
+            return {"drifted": snapshot.take_on(self._replica, total.rows[0])}
         self._loader.forget()
         with self._stopwatch("update"):
             return self._replica.update(total, len(self._plan.batch(*round_.batch)))
@@ -129,21 +146,31 @@ class Worker:
             return text
         return f"{blame(data_name(spec), self._plan.indices(spec), error, run)}\n{text}"
 
+    def _standing(self) -> m.Standing:
+        return m.Standing(self._profile, copy.copy(self._progress), self._lineage)
+
     def _export(self, export: m.Export) -> m.Exported:
-        model = self._replica.model
-        if export.what != "snapshot":
-            pieces = [weights.model_file(model)] if export.what == "model" else []
-            return m.Exported(export.request, weights.digest(model), pieces=pieces)
+        model, standing = self._replica.model, self._standing()
+        if export.what == "snapshot":
+            taken = self._take_checkpoint()
+            return m.Exported(export.request, standing, error=taken.error, pieces=taken.pieces)
+        pieces = [weights.model_file(model)] if export.what == "model" else []
+        return m.Exported(export.request, standing, weights.digest(model), pieces=pieces)
+
+    def _take_checkpoint(self) -> m.CheckpointTaken:
         try:
-            return m.Exported(export.request, pieces=[snapshot.take(self._replica)])
+            return m.CheckpointTaken(self._progress, pieces=[snapshot.take(self._replica)])
         except codec.UnstorableError as error:
-            return m.Exported(export.request, error=f"in the optimizer, {error}", pieces=[])
+            return m.CheckpointTaken(self._progress, f"in the optimizer, {error}", pieces=[])
 
     def _restore(self, message: m.Restore) -> None:
         data = b"".join(message.pieces)
+        message.pieces.clear()
         if message.what == "snapshot":
             snapshot.restore(self._replica, data)
         else:
             weights.load_weights(self._replica.model, safetensors.torch.load(data))
             self._replica.buffers.settle()
+        self._progress, self._lineage = message.progress, message.lineage
+        self._passes = Passes(self._replica, self._plan, self._load, self._stopwatch)
         self._send(m.Restored())

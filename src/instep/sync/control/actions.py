@@ -1,14 +1,22 @@
-"""What the driver is told, and what it asks for in return."""
+"""What a host's logic is told, and what it asks for in return."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from instep.errors import InstepError
-from instep.events import Event
+from instep.events import Event, Log
 from instep.net.message import Message
+from instep.net.peers import Closed, Dial, HangUp, Heard, Say
 from instep.plan import Progress
 
 Pieces = Sequence[bytes | memoryview]
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """These workers of the host's own have loaded the job."""
+
+    members: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -18,29 +26,28 @@ class Received:
 
 
 @dataclass(frozen=True)
-class Joined:
-    """A worker with the right job has arrived after the start."""
-
-    member: str
-    gpu: int | None
-
-
-@dataclass(frozen=True)
 class Lost:
     member: str
 
 
 @dataclass(frozen=True)
-class Interrupted:
-    """The user wants the run to end now, with a checkpoint."""
+class Deserted:
+    """The host has no worker left, and will start none."""
 
 
 @dataclass(frozen=True)
-class Tick:
-    """Time has passed: the run starts, or `Driver.deadline` has come."""
+class Logged:
+    """By the host's own workers."""
+
+    records: list[Log]
 
 
-Input = Received | Joined | Lost | Interrupted | Tick
+@dataclass(frozen=True)
+class Interrupted:
+    """The user wants this host to leave now, with a checkpoint."""
+
+
+Input = Arrived | Received | Lost | Deserted | Logged | Heard | Closed | Interrupted
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,16 @@ class Send:
 
 @dataclass(frozen=True)
 class Dismiss:
-    """End these workers for good. Each then comes back as `Lost`."""
+    """End a worker, which then comes back as `Lost`."""
+
+    member: str
+    reason: str
+    replace: bool = False
+
+
+@dataclass(frozen=True)
+class Recover:
+    """Send these workers the state that the host has stored, if it has any."""
 
     members: Sequence[str]
 
@@ -68,6 +84,7 @@ class Outcome:
 
     step: int
     digest: str
+    mixed: bool
     model: Pieces
 
 
@@ -79,4 +96,4 @@ class End:
     error: InstepError | None = None
 
 
-Action = Send | Dismiss | Save | End | Event
+Action = Send | Dismiss | Recover | Save | End | Dial | Say | HangUp | Event

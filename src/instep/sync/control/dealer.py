@@ -4,28 +4,39 @@ The round is *complete* when each micro-batch is held by a living member and eve
 answered. From then on no member's sums can change, so the exchange can be planned on them.
 """
 
+import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 from instep.errors import RunError
 from instep.events import Log
 from instep.sync.control.actions import Action, Send
 from instep.sync.control.messages import Deal, Failed, Kind, Recall, Round
+from instep.sync.control.roster import Roster
 from instep.sync.control.speeds import Speeds, share_out
 
 TRIES = 3
 _SLACK = 0.1  # Seconds that a micro-batch may run beyond twice its usual time, and not be late.
+_BLIND_SECONDS = 5.0  # The same, while no time is known.
 _MARGIN = 1.25  # A helper must be sooner by a quarter of a micro-batch: estimates are rough.
+# A look at all members is taken once a sixteenth of them have spoken, or after this many seconds.
+# So the driver's work per step is linear in their number.
+_SHARE_PER_LOOK, _LOOK_SECONDS = 16, 0.05
 
 
 class Dealer:
     def __init__(
-        self, round_: Round, size: int, speeds: Speeds, emit: Callable[[Action], None]
+        self,
+        round_: Round,
+        size: int,
+        speeds: Speeds,
+        roster: Roster,
+        emit: Callable[[Action], None],
     ) -> None:
         self.round, self.size = round_, size
         self.held: dict[str, set[int]] = defaultdict(set)
-        self._speeds, self._emit = speeds, emit
+        self._speeds, self._roster, self._emit = speeds, roster, emit
         self._holders: Counter[int] = Counter()
         self._undealt = set(range(size))
         self._queues: dict[str, dict[int, None]] = {}  # In the order of work. None is empty.
@@ -36,14 +47,31 @@ class Dealer:
         self._failures: dict[int, list[tuple[str, str]]] = defaultdict(list)
         self._failing: set[str] = set()
         self._opened = False
+        self._news = 0
+        self._look_at: float | None = None
+
+    @property
+    def all_held(self) -> bool:
+        return len(self._holders) == self.size
 
     @property
     def complete(self) -> bool:
-        return len(self._holders) == self.size and not any(self._unanswered.values())
+        return self.all_held and not self._unanswered
 
-    def deal(self, members: Sequence[str], now: float) -> None:
-        """Hand out what nobody owes or holds, in consecutive runs: those sum to few nodes."""
-        if not self._undealt or not members:
+    def deal(self, now: float) -> float | None:
+        """Keep the members busy. Returns when to look again, if no message comes first."""
+        if self._undealt:
+            # One commit behind is normal: the deal arrives together with the last round's commit.
+            self._hand_out(self._roster.with_state(backlog=1), now)
+        self._news += 1
+        self._look_at = min(self._look_at or now + _LOOK_SECONDS, now + _LOOK_SECONDS)
+        if self._news * _SHARE_PER_LOOK >= len(self._roster.members) or now >= self._look_at:
+            self._news, self._look_at = 0, self._relieve(now)
+        return self._look_at
+
+    def _hand_out(self, members: list[str], now: float) -> None:
+        """Deal what nobody owes or holds, in consecutive runs: those sum to few nodes."""
+        if not members:
             return
         if self._opened:
             members = [m for m in members if m not in self._failing] or members
@@ -56,26 +84,42 @@ class Dealer:
         for member, share in shares.items():
             self._give(member, list(islice(numbers, share)), now)
 
-    def relieve(self, free: Sequence[str], now: float) -> float | None:
-        """Pass work to those of the `free` members that are idle, where that ends the round sooner.
-
-        Returns when to look again, if no message comes first.
-        """
+    def _relieve(self, now: float) -> float | None:
+        """Pass work to idle members, where that ends the round sooner."""
+        free = self._roster.with_state(backlog=0)
         idle = [m for m in free if m not in self._queues and m not in self._failing]
-        if not (idle and self._queues and self._speeds.measured):
+        if not (idle and self._queues):
             return None
+        if not self._speeds.measured:
+            return self._share_blindly(idle, now)
         costs = self._speeds.costs([*idle, *self._queues])
+        due = [(self._since[m] + 2 * costs[m], m) for m in self._queues if m not in self._doubled]
+        ends = [(-self._time_left(m, costs, now), m) for m, q in self._queues.items() if len(q) > 1]
+        heapq.heapify(due)
+        heapq.heapify(ends)
         for helper in sorted(idle, key=costs.__getitem__):
-            late_at = {
-                member: self._since[member] + 2 * costs[member] + costs[helper] + _SLACK
-                for member in self._queues
-                if member not in self._doubled
-            }
-            late = min(late_at, key=late_at.__getitem__, default=None)
-            if late is not None and late_at[late] <= now:
-                self._double(late, helper, now)
-            elif not self._take_over(helper, costs, now):
-                return None if late is None else late_at[late]
+            late_at = due[0][0] + costs[helper] + _SLACK if due else None
+            if late_at is not None and late_at <= now:
+                self._double(heapq.heappop(due)[1], helper, now)
+            elif not self._take_over(helper, ends, costs, now):
+                return late_at
+        return None
+
+    def _share_blindly(self, idle: list[str], now: float) -> float | None:
+        """With no speed known, nobody can be called late. But whoever came after the deal gets an
+        even share, and a lone micro-batch that takes long is raced."""
+        share = sum(map(len, self._queues.values())) // (len(idle) + len(self._queues))
+        busy = [member for member, queue in self._queues.items() if len(queue) > max(share, 1)]
+        while idle and busy and share:
+            numbers = list(self._queues[busy[-1]])[share:][-share:]
+            self._give(idle.pop(), numbers, now)
+            self._recall(busy[-1], numbers)
+            if len(self._queues[busy[-1]]) <= share:
+                busy.pop()
+        for member in [m for m in self._queues if m not in self._doubled][: len(idle)]:
+            if now < self._since[member] + _BLIND_SECONDS:
+                return self._since[member] + _BLIND_SECONDS
+            self._double(member, idle.pop(), now)
         return None
 
     def began(self, member: str, now: float) -> None:
@@ -110,6 +154,8 @@ class Dealer:
 
     def recalled(self, member: str) -> None:
         self._unanswered[member] -= 1
+        if not self._unanswered[member]:
+            del self._unanswered[member]
 
     def lost(self, member: str) -> None:
         self._strike(member, list(self._queues.get(member, ())))
@@ -130,21 +176,30 @@ class Dealer:
         self._recall(late, rest)
         self._doubled.add(late)
 
-    def _take_over(self, helper: str, costs: dict[str, float], now: float) -> bool:
-        """Move the end of the queue that would be last to finish."""
-        pace = {
-            m: max(costs[m], now - self._since[m]) for m, q in self._queues.items() if len(q) > 1
-        }
-        left = {m: self._since[m] + len(self._queues[m]) * pace[m] - now for m in pace}
-        slowest = max(left, key=left.__getitem__, default=None)
-        if slowest is None or left[slowest] < _MARGIN * costs[helper]:
+    def _take_over(
+        self, helper: str, ends: list[tuple[float, str]], costs: dict[str, float], now: float
+    ) -> bool:
+        """Move the end of the queue that would be last to finish. `ends` is a heap of them."""
+        while ends and len(self._queues[ends[0][1]]) < 2:
+            heapq.heappop(ends)
+        if not ends or -ends[0][0] < _MARGIN * costs[helper]:
             return False
-        even = int(left[slowest] / (pace[slowest] + costs[helper]))
+        left, slowest = heapq.heappop(ends)
+        even = int(-left / (self._pace(slowest, costs, now) + costs[helper]))
         count = min(max(even, 1), len(self._queues[slowest]) - 1)
         numbers = list(self._queues[slowest])[-count:]
         self._give(helper, numbers, now)
         self._recall(slowest, numbers)
+        for member in (slowest, helper):
+            heapq.heappush(ends, (-self._time_left(member, costs, now), member))
         return True
+
+    def _pace(self, member: str, costs: dict[str, float], now: float) -> float:
+        return max(costs[member], now - self._since[member])
+
+    def _time_left(self, member: str, costs: dict[str, float], now: float) -> float:
+        work = len(self._queues[member]) * self._pace(member, costs, now)
+        return self._since[member] + work - now
 
     def _give(self, member: str, numbers: list[int], now: float) -> None:
         if not numbers:
@@ -176,5 +231,7 @@ class Dealer:
             self._queues.pop(member, None)
 
     def _name(self, number: int) -> str:
+        if self.round.kind is Kind.ALIGN:
+            return f"Reading the weights of step {self.round.step}"
         whole = f"step {self.round.step}" if self.round.trains else "the evaluation data"
         return f"Micro-batch {number} of {whole}"

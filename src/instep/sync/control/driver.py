@@ -2,200 +2,221 @@
 
 Nothing changes a model before `Commit`, which is sent only when every member of the current
 generation holds the round's total. So whatever happens before it can be redone, and whoever is lost
-after it takes nothing along.
+after it takes nothing along. A driver knows nothing that its members do not, so a new one can start
+from any member's `Standing`.
 """
 
+import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator
 
-from instep.errors import InstepError, JobError, RunError
-from instep.plan import Progress
+from instep.events import Log
 from instep.sync.control import messages as m
-from instep.sync.control.actions import (
-    Action,
-    End,
-    Input,
-    Interrupted,
-    Joined,
-    Lost,
-    Received,
-    Send,
-)
-from instep.sync.control.course import Course, Task
+from instep.sync.control.actions import Action, End, Send
+from instep.sync.control.course import Course
 from instep.sync.control.dealer import Dealer
 from instep.sync.control.journal import Journal
-from instep.sync.control.keeper import Keeper, Saving
-from instep.sync.control.roster import Roster
+from instep.sync.control.keeper import Keeper
+from instep.sync.control.roster import Member, Roster
+from instep.sync.control.setup import Setup
 from instep.sync.control.speeds import Speeds
 from instep.sync.control.tree import Node, cover
+from instep.sync.control.watch import Watch
 
 
 class Driver:
+    """Tell it of events, then call `advance`. Either may raise an error that ends the run."""
+
     def __init__(
         self,
-        task: Task,
-        facts: m.Facts,
-        gpus: Mapping[str, int | None],
-        progress: Progress,
-        saving: Saving | None,
+        setup: Setup,
+        base: m.Standing,
+        numbers: Iterator[int],
+        term: str,
+        emit: Callable[[Action], None],
         now: float,
     ) -> None:
-        """`gpus` names the first members, which all hold the state that `progress` belongs to."""
-        self._actions: list[Action] = []
-        self._emit = self._actions.append
-        self._roster = Roster(gpus, facts.gradient_bytes, self._emit)
-        self._course = Course(task, facts, progress, self._emit)
-        self._journal = Journal(facts.plan, self._emit, now)
-        self._keeper = Keeper(self._roster, progress, saving, self._emit, now)
+        """`term` names this driver among all. A worker that stands at `base` must arrive first."""
+        self._emit, self._term, self._lineage = emit, term, base.lineage
+        self._arithmetic = base.profile.arithmetic
+        self.progress = copy.copy(base.progress)
+        self.roster = Roster(setup.facts.gradient_bytes, numbers, emit)
+        self.journal = Journal(setup.facts.plan, emit, now)
+        self._course = Course(setup, self.progress, emit)
+        self._keeper = Keeper(self.roster, numbers, emit)
+        self._watch = Watch(self.roster, setup.timeout, setup.facts.gradient_bytes, emit)
         self._speeds: dict[m.Kind, Speeds] = defaultdict(Speeds)
+        self._arriving: dict[str, tuple[m.Standing, bool]] = {}
         self._dealer: Dealer | None = None  # Of the open round.
         self._nodes: list[tuple[Node, str]] | None = None  # Of the exchange under way.
-        self._reduced: set[str] = set()
-        self._interrupted = self._ended = False
-        self.deadline: float | None = None  # When a `Tick` is wanted: someone would be late.
+        self._last_nodes: list[tuple[Node, str]] = []
+        self._unreduced: set[str] = set()
+        self.orphaned = False  # No member has the state. This driver can do no more.
+        self.deadline: float | None = None  # When to `advance` again: someone would be late.
 
-    def handle(self, event: Input, now: float) -> list[Action]:
-        if self._ended:
-            return []
-        try:
-            match event:
-                case Received(member, message) if member in self._roster:
-                    self._receive(member, message, now)
-                case Joined(member, gpu):
-                    self._roster.arrived(member, gpu)
-                case Lost(member) if self._roster.remove(member):
-                    self._lose(member)
-                case Interrupted():
-                    self._interrupted, self._dealer, self._nodes = True, None, None
-            self._advance(now)
-        except InstepError as error:
-            self._end(End(error=error))
-        actions = self._actions.copy()
-        self._actions.clear()
-        return actions
+    def arrive(self, name: str, standing: m.Standing, near: bool) -> None:
+        self._arriving[name] = standing, near
 
-    def _advance(self, now: float) -> None:
-        """Take the run as far as what is known allows."""
-        self.deadline = None
-        if self._nodes is not None and self._reduced.issuperset(self._roster.names):
-            self._commit(now)
-        if self._dealer is None:
-            self._between_rounds(now)
-        dealer = self._dealer
-        if dealer is None or self._nodes is not None:
+    def lose(self, names: Iterable[str]) -> None:
+        lost = set()
+        for name in names:
+            self._arriving.pop(name, None)
+            if self.roster.remove(name):
+                lost.add(name)
+        if not lost:
             return
-        # One commit behind is normal: the deal arrives together with the last round's commit.
-        dealer.deal(self._roster.with_state(backlog=1), now)
-        if not dealer.complete:
-            self.deadline = dealer.relieve(self._roster.with_state(backlog=0), now)
-        elif dealer.round.kind is m.Kind.PREDICT:
-            self._end(End())
-        else:
-            self._reduce(dealer)
-
-    def _between_rounds(self, now: float) -> None:
-        course, keeper = self._course, self._keeper
-        if course.awaits_result:
+        if not self.roster.with_state():
+            self.orphaned = True
             return
-        kind = None if self._interrupted else course.upcoming()
-        between_steps = course.between_steps or self._interrupted
-        save = (
-            between_steps and kind is not m.Kind.EVALUATE and keeper.checkpoint_due(not kind, now)
-        )
-        if (save or not kind) and not self._journal.settled:
-            return
-        if save:
-            if keeper.saving:
-                return  # One at a time, so that they cannot pile up.
-            keeper.checkpoint(now)
-        if kind is None:
-            self._finish(now)
-        elif not self._roster.overloaded:
-            if between_steps and course.task == "train" and (newcomers := self._roster.admit()):
-                keeper.equip(newcomers)
-            self._open(kind)
-
-    def _open(self, kind: m.Kind) -> None:
-        round_ = self._course.open(kind)
-        size = self._course.plan.micro_batches(*round_.batch)
-        self._dealer = Dealer(round_, size, self._speeds[kind], self._emit)
-
-    def _reduce(self, dealer: Dealer) -> None:
-        self._nodes, self._reduced = cover(dealer.size, dealer.held), set()
-        ranks = {name: rank for rank, name in enumerate(self._roster.names)}
-        nodes = [(node, ranks[name]) for node, name in self._nodes]
-        self._emit(Send(self._roster.names, m.Reduce(dealer.round, nodes)))
-
-    def _commit(self, now: float) -> None:
-        assert self._dealer is not None and self._nodes is not None
-        round_ = self._dealer.round
-        self._emit(Send(self._roster.names, m.Commit(round_)))
-        self._roster.committed()
-        self._course.committed(round_)
-        self._journal.committed(round_, self._roster.names, self._nodes, now)
-        self._dealer = self._nodes = None
-
-    def _finish(self, now: float) -> None:
-        if self._course.task == "train" and not self._interrupted:
-            outcome = self._keeper.outcome(now)
-            self.deadline = self._keeper.deadline
-            if outcome is not None:
-                self._end(End(outcome))
-        elif not self._keeper.saving:
-            self._end(End())
-
-    def _end(self, end: End) -> None:
-        self._journal.flush()
-        self._emit(end)
-        self._ended, self.deadline = True, None
-
-    def _lose(self, member: str) -> None:
-        if not self._roster.with_state():
-            raise RunError(f"every worker was lost, after step {self._course.progress.step}")
-        for speeds in self._speeds.values():
-            speeds.forget(member)
-        if self._dealer is not None:
-            self._dealer.lost(member)
-        self._journal.lost(member)
-        self._keeper.lost(member)
+        for name in sorted(lost):
+            for speeds in self._speeds.values():
+                speeds.forget(name)
+            if self._dealer is not None:
+                self._dealer.lost(name)
+            self.journal.lost(name)
+        self._keeper.lost(lost)
         self._regroup()
 
-    def _regroup(self) -> None:
-        """An exchange under way is given up. The members keep their sums for the next one."""
-        self._roster.regroup()
-        self._nodes = None
-
-    def _receive(self, member: str, message: object, now: float) -> None:
-        roster, dealer = self._roster, self._dealer
+    def receive(self, member: str, message: object, now: float) -> None:
+        roster, dealer = self.roster, self._dealer
+        if member not in roster.members:
+            return
         if isinstance(message, m.Done):
             self._speeds[message.round.kind].observe(member, message.seconds)
         match message:
             case m.Done(kept=True) if dealer and message.round == dealer.round:
                 self._done(dealer, member, message, now)
+            case m.Applied():
+                self._applied(member, message, now)
+            case m.Reduced() if dealer and message == m.Reduced(dealer.round, roster.generation):
+                self._unreduced.discard(member)
             case m.Failed() if dealer and message.round == dealer.round:
                 dealer.failed(member, message)
             case m.Recalled() if dealer and message.round == dealer.round:
                 dealer.recalled(member)
-            case m.Reduced() if dealer and message == m.Reduced(dealer.round, roster.generation):
-                self._reduced.add(member)
             case m.Broken(generation=roster.generation):
                 roster.broken(member, message)
                 self._regroup()
             case m.Publish(generation=roster.generation):
                 self._emit(Send(roster.names, message))
-            case m.Applied():
-                roster.applied(member)
-                if dealer:
-                    dealer.began(member, now)
-                if self._journal.applied(member, message):
-                    assert message.record is not None
-                    self._course.observe(message.round, message.record)
             case m.Restored():
-                roster.restored(member)
+                roster.members[member].has_state = True
             case m.Exported():
-                self._keeper.exported(message, before_saving=self._journal.flush)
-            case m.Fatal():
-                raise error_of(message)
+                self.journal.flush()  # No newcomer may be ahead of its host's records.
+                self._keeper.exported(message)
+            case m.Silent() if self._watch.closing:
+                self._bench(member)
+
+    def advance(self, now: float) -> None:
+        """Take the run as far as what is known allows."""
+        self.deadline = None
+        if self._nodes is not None and not self._unreduced:
+            self._commit(now)
+        if self._arriving and self._nodes is None and self._course.between_steps:
+            self._admit()
+        if self._dealer is None:
+            self._between_rounds(now)
+        if self._dealer is not None:
+            self._in_round(self._dealer, now)
+
+    def _between_rounds(self, now: float) -> None:
+        if self._course.awaits_result:
+            return
+        kind = self._course.upcoming()
+        if kind is None:
+            self._finish(now)
+        elif not self._waits_for_laggards(now):
+            if self._watch.detour_is_over(now):
+                self._regroup()
+            self._open(kind)
+
+    def _open(self, kind: m.Kind) -> None:
+        round_ = self._course.open(kind)
+        size = round_.size(self._course.plan)
+        self._dealer = Dealer(round_, size, self._speeds[kind], self.roster, self._emit)
+
+    def _in_round(self, dealer: Dealer, now: float) -> None:
+        if not dealer.all_held:
+            self.deadline = dealer.deal(now)
+            return
+        if self._nodes is not None and self._watch.engine_hangs(now):
+            self.roster.take_detour("does not get through between the machines")
+            self._regroup()
+        if dealer.round.kind is m.Kind.PREDICT:
+            self._emit(End())
+            return
+        if self._nodes is None and dealer.complete:
+            self._reduce(dealer)
+        self.deadline = self._watch.await_closing(now)
+
+    def _reduce(self, dealer: Dealer) -> None:
+        self._nodes, self._unreduced = cover(dealer.size, dealer.held), set(self.roster.members)
+        nodes = None
+        if self._nodes != self._last_nodes:
+            ranks = {name: rank for rank, name in enumerate(self.roster.members)}
+            nodes, self._last_nodes = [(n, ranks[name]) for n, name in self._nodes], self._nodes
+        self._emit(Send(self.roster.names, m.Reduce(dealer.round, nodes)))
+
+    def _commit(self, now: float) -> None:
+        assert self._dealer is not None and self._nodes is not None
+        round_ = self._dealer.round
+        self._lineage = self._term if round_.ends_step else self._lineage
+        self._emit(Send(self.roster.names, m.Commit(round_, self._lineage)))
+        self.roster.committed()
+        self._course.committed(round_)
+        self.journal.committed(round_, self.roster.with_state(), self._nodes, now)
+        self._watch.closed(now)
+        self._dealer = self._nodes = None
+
+    def _finish(self, now: float) -> None:
+        if not self.journal.settled:
+            return
+        if self._course.task != "train":
+            self._emit(End())
+        elif outcome := self._keeper.outcome(self.progress, now):
+            self._emit(End(outcome))
+        self.deadline = self._keeper.deadline
+
+    def _admit(self) -> None:
+        """A worker that stands where the members do needs no download, and works at once."""
+        newcomers = []
+        for name, (standing, near) in self._arriving.items():
+            level = standing.position == (self.progress.mark, self._lineage)
+            self.roster.members[name] = Member(standing.profile, near, has_state=level)
+            newcomers += [] if level else [name]
+            if standing.profile.arithmetic != self._arithmetic and not self.progress.mixed:
+                self.progress.mixed = True
+                note = (
+                    f"{name} computes with {standing.profile.arithmetic}, and the run with "
+                    f"{self._arithmetic}. The workers are kept identical to each other, but the "
+                    "result equals one worker's only within rounding"
+                )
+                self._emit(Log("WARNING", note))
+        self._arriving = {}
+        if newcomers:
+            self._keeper.equip(newcomers)
+        self._regroup()
+
+    def _regroup(self) -> None:
+        """An exchange under way is given up. The members keep their sums for the next one."""
+        self.roster.regroup()
+        self._watch.reopened()
+        self._nodes, self._last_nodes = None, []
+
+    def _waits_for_laggards(self, now: float) -> bool:
+        limits = self._watch.limits(self.roster.laggards(), self._keeper.donors, now)
+        for name, limit in limits.items():
+            if now >= limit:
+                self._bench(name)
+        self.deadline = min((limit for limit in limits.values() if limit > now), default=None)
+        return bool(self.roster.laggards())
+
+    def _bench(self, name: str) -> None:
+        """It comes back as a newcomer if it ever finishes what it is stuck in."""
+        if self.roster.with_state() != [name]:
+            self._emit(Log("WARNING", f"{name} is stuck, and the run goes on without it"))
+            self._emit(Send([name], m.Detach(stuck=True)))
+            self.lose([name])
 
     def _done(self, dealer: Dealer, member: str, message: m.Done, now: float) -> None:
         if message.moved_buffer is not None:
@@ -205,6 +226,13 @@ class Driver:
                 return
         dealer.done(member, message.number, now)
 
-
-def error_of(fatal: m.Fatal) -> InstepError:
-    return JobError(fatal.error) if fatal.in_job else RunError(fatal.error)
+    def _applied(self, member: str, message: m.Applied, now: float) -> None:
+        self.roster.members[member].backlog -= 1
+        self._watch.progressed(member)
+        if self._dealer is not None:
+            self._dealer.began(member, now)
+        if self.journal.applied(member, message):
+            assert message.record is not None
+            self._course.observe(message.round, message.record)
+        elif message.round.kind is m.Kind.ALIGN and (message.record or {}).get("drifted"):
+            self._course.drifted()

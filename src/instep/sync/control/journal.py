@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from instep.events import PHASES, Evaluated, Event, Record, Stepped
 from instep.plan import Plan
-from instep.sync.control.messages import Applied, Kind, Round
+from instep.sync.control.messages import Applied, Round
 from instep.sync.control.tree import Node
 
 
@@ -37,7 +37,7 @@ class Journal:
     def committed(
         self, round_: Round, members: Iterable[str], nodes: list[tuple[Node, str]], now: float
     ) -> None:
-        if round_.kind is Kind.EMBED:
+        if not round_.recorded:
             return
         counts: Counter[str] = Counter()
         samples: Counter[str] = Counter()
@@ -78,18 +78,32 @@ class Journal:
             self._write(entries.popleft())
 
     def _write(self, entry: _Entry) -> None:
-        assert entry.result is not None
-        round_, members = entry.round, {}
+        members = {}
         for member, share in entry.shares.items():
             seconds = self._seconds.pop(member, {})
             members[member] = share | {phase: round(seconds.get(phase, 0.0), 6) for phase in PHASES}
-        record = {
-            "step": round_.step,
-            "epoch": self._plan.epoch(round_.step),
-            "samples": sum(share["samples"] for share in entry.shares.values()),
-            "workers": len(members),
-            **entry.result,
-            "seconds": round(entry.seconds, 6),
-            "members": members,
-        }
-        self._emit(Stepped(record) if round_.trains else Evaluated(record))
+        self._emit(
+            event_for(self._plan, entry.round, entry.result, len(members), members, entry.seconds)
+        )
+
+
+def event_for(
+    plan: Plan,
+    round_: Round,
+    result: Record | None,
+    workers: int,
+    members: dict[str, Record],
+    seconds: float,
+) -> Stepped | Evaluated:
+    assert result is not None
+    samples = sum(share["samples"] for share in members.values())
+    record = {
+        "step": round_.step,
+        "epoch": plan.epoch(round_.step),
+        "samples": samples or len(plan.batch(*round_.batch)),
+        "workers": workers,
+        **result,
+        "seconds": round(seconds, 6),
+        "members": members,
+    }
+    return Stepped(record) if round_.trains else Evaluated(record)

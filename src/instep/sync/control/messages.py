@@ -1,9 +1,12 @@
-"""All that the driver and its members say to each other.
+"""All that the driver, the hosts and the members say to each other.
 
 Work comes in *rounds*. In a round the driver deals micro-batches (`Deal`), hears of each (`Done`),
 has the members exchange their sums (`Reduce`, `Reduced`), and once all hold the total lets them use
 it (`Commit`, `Applied`). A step is one round, or two for a `BatchLoss`. Every attempt at a round
 has a new number and every membership a new generation; messages about an older one are dropped.
+
+A worker speaks only to its host, which relays to and from the driver. Between two drivers it is
+told to `Detach` and answers with its `Standing`, so nothing meant for one reaches the other.
 """
 
 import enum
@@ -14,8 +17,11 @@ import msgspec
 from instep.events import Log, Record
 from instep.job import EarlyStopping
 from instep.net.message import Message, Parcel
-from instep.plan import Plan, Spec, Split
+from instep.net.peers import Peer
+from instep.plan import Plan, Progress, Spec, Split
 from instep.sync.control.tree import Node
+
+Transport = Literal["gloo", "nccl", "link"]
 
 
 class Kind(enum.Enum):
@@ -24,25 +30,33 @@ class Kind(enum.Enum):
     BACKPROPAGATE = "backpropagate"
     EVALUATE = "evaluate"
     PREDICT = "predict"
+    ALIGN = "align"  # On mixed hardware: every member takes on one member's weights.
 
 
 class Round(msgspec.Struct, frozen=True):
     number: int
     kind: Kind
-    step: int  # The step that it works towards, or whose weights it evaluates.
+    step: int  # The step that it works towards, or whose weights it uses.
     chained: bool = False  # See `compute/buffers.py`.
 
     @property
     def trains(self) -> bool:
-        return self.kind not in (Kind.EVALUATE, Kind.PREDICT)
+        return self.kind in (Kind.GRADIENT, Kind.EMBED, Kind.BACKPROPAGATE)
 
     @property
     def ends_step(self) -> bool:
         return self.trains and self.kind is not Kind.EMBED
 
     @property
+    def recorded(self) -> bool:
+        return self.ends_step or self.kind is Kind.EVALUATE
+
+    @property
     def batch(self) -> tuple[Split, int]:
         return ("train", self.step) if self.trains else ("eval", 0)
+
+    def size(self, plan: Plan) -> int:
+        return 1 if self.kind is Kind.ALIGN else plan.micro_batches(*self.batch)
 
     def spec(self, number: int) -> Spec:
         return Spec(*self.batch, number)
@@ -55,18 +69,92 @@ class Facts(msgspec.Struct, frozen=True):
     two_passes: bool
     early_stopping: EarlyStopping | None
     identity: dict[str, Any]  # What must not change when a run resumes.
-    arithmetic: str  # What else the last bits depend on.
-    digest: str  # Of the initial weights.
     parameters: int
     gradient_bytes: int
 
+    def description(self) -> dict[str, Any]:
+        """What must be the same for all workers of a run."""
+        return self.identity | {
+            "steps": self.plan.steps,
+            "len(eval_data)": self.plan.eval_samples,
+            "eval_every": self.plan.eval_every,
+            "early_stopping": msgspec.to_builtins(self.early_stopping),
+            "loss": "a BatchLoss" if self.two_passes else "a function",
+        }
 
-# From a member to the driver.
+
+class Profile(msgspec.Struct, frozen=True):
+    """Where a worker runs."""
+
+    arithmetic: str  # What the last bits depend on, besides the job.
+    machine: str
+    gpu: str | None
+    trusting: bool  # Its host lets engines that have no authentication use the network.
+
+
+# From a worker to its host.
 
 
 class Hello(Message, frozen=True):
     facts: Facts
-    gpu: int | None
+    profile: Profile
+    digest: str  # Of the initial weights.
+
+
+class Standing(Message, frozen=True):
+    """The answer to `Detach`. Workers of one `position` hold the same bits."""
+
+    profile: Profile
+    progress: Progress
+    lineage: str  # The driver that committed its last step, or where its state came from.
+
+    @property
+    def position(self) -> tuple[tuple[int, int], str]:
+        return self.progress.mark, self.lineage
+
+
+class CheckpointTaken(Parcel, frozen=True):
+    progress: Progress
+    error: str | None = None
+
+
+class Logs(Message, frozen=True):
+    """Also between hosts."""
+
+    records: list[Log]
+
+
+class Fatal(Message, frozen=True):
+    """Something that no retry will mend."""
+
+    error: str
+    in_job: bool
+
+
+class Retiring(Message, frozen=True):
+    """The worker has had SIGTERM."""
+
+
+class Pong(Message, frozen=True):
+    pass
+
+
+class Goodbye(Message, frozen=True):
+    """The answer to `Stop`, after the last logs."""
+
+
+# From a host to its worker.
+
+
+class TakeCheckpoint(Message, frozen=True):
+    pass
+
+
+class Stop(Message, frozen=True):
+    """The run is over."""
+
+
+# From a member to the driver.
 
 
 class Restored(Message, frozen=True):
@@ -117,51 +205,55 @@ class Applied(Message, frozen=True):
 
 class Exported(Parcel, frozen=True):
     request: int
+    standing: Standing
     digest: str | None = None
     error: str | None = None
 
 
-class Logs(Message, frozen=True):
-    records: list[Log]
+class Silent(Message, frozen=True):
+    """Said by the host for a worker that left a `Ping` unanswered."""
 
 
-class Fatal(Message, frozen=True):
-    """Something that no retry will mend."""
-
-    error: str
-    in_job: bool
-
-
-class Goodbye(Message, frozen=True):
-    """A member's answer to `Stop`, after its last logs."""
-
-
-# Both ways.
-
-
-class Publish(Message, frozen=True):
-    """An entry in the store through which a generation's group forms."""
-
-    generation: int
-    key: str
-    value: bytes
+class Gone(Message, frozen=True):
+    """Said by the host for a worker that has died or left."""
 
 
 # From the driver to members.
 
 
+class Detach(Message, frozen=True):
+    """Drop the open round, apply what was committed, and answer with your `Standing`."""
+
+    stuck: bool = False
+
+
+class Dismissed(Message, frozen=True):
+    """The host is to end this worker for good."""
+
+
+class Ping(Message, frozen=True):
+    pass
+
+
 class Regroup(Message, frozen=True):
     generation: int
     members: list[str]  # By rank.
-    nccl: bool
+    transport: Transport
 
 
 class AwaitState(Message, frozen=True):
-    """Use no total until `Restore` has come."""
+    """Use no total until the `Restore` with this token has come."""
+
+    token: int
 
 
 class Restore(Parcel, frozen=True):
+    """Without a token it is from the host, for a worker that serves no driver."""
+
     what: Literal["snapshot", "model"]
+    progress: Progress
+    lineage: str
+    token: int | None = None
 
 
 class Deal(Message, frozen=True):
@@ -177,11 +269,13 @@ class Recall(Message, frozen=True):
 
 class Reduce(Message, frozen=True):
     round: Round
-    nodes: list[tuple[Node, int]]  # Each with the rank that holds it.
+    # Each with the rank that holds it. None repeats those of the generation's last `Reduce`.
+    nodes: list[tuple[Node, int]] | None
 
 
 class Commit(Message, frozen=True):
     round: Round
+    lineage: str
 
 
 class Export(Message, frozen=True):
@@ -189,14 +283,93 @@ class Export(Message, frozen=True):
     what: Literal["snapshot", "model", "digest"]
 
 
-class Stop(Message, frozen=True):
-    """The run is over."""
+# Between members.
+
+
+class Publish(Message, frozen=True):
+    """An entry in the store through which a generation's group forms."""
+
+    generation: int
+    key: str
+    value: bytes
+
+
+class Tensors(Parcel, frozen=True):
+    generation: int
+    rank: int  # The sender's.
+    to: list[str]
 
 
 ToDriver = (
-    Hello | Restored | Done | Predicted | Failed | Recalled | Reduced | Broken | Applied | Exported
-    | Logs | Fatal | Publish | Goodbye
+    Restored | Done | Predicted | Failed | Recalled | Reduced | Broken | Applied | Exported | Silent
+    | Gone | Publish | Tensors
 )  # fmt: skip
 ToMember = (
-    Publish | Regroup | AwaitState | Restore | Deal | Recall | Reduce | Commit | Export | Stop
-)
+    Detach | Dismissed | Ping | Regroup | AwaitState | Restore | Deal | Recall | Reduce | Commit
+    | Export | Publish | Tensors
+)  # fmt: skip
+FromWorker = (
+    ToDriver | Hello | Standing | CheckpointTaken | Logs | Fatal | Retiring | Pong | Goodbye
+)  # fmt: skip
+ToWorker = ToMember | TakeCheckpoint | Stop
+
+
+# Between hosts.
+
+
+class Enrol(Message, frozen=True):
+    peer: Peer
+    facts: Facts
+    recorded: tuple[int, int]  # The last step and the last evaluation in its ledger.
+
+
+class Welcome(Message, frozen=True):
+    recorded: tuple[int, int]
+
+
+class Offer(Message, frozen=True):
+    """Workers that are ready to serve."""
+
+    standings: dict[str, Standing]
+
+
+class Relay(Parcel, frozen=True):
+    """A message from one member, or to several. A parcel's bytes ride outside it, uncopied."""
+
+    members: list[str]
+    message: ToDriver | ToMember
+
+    @classmethod
+    def of(cls, members: list[str], message: Any) -> "Relay":
+        if not isinstance(message, Parcel):
+            return cls(members, message, pieces=[])
+        bare: Any = msgspec.structs.replace(message, pieces=[])
+        return cls(members, bare, pieces=message.pieces)
+
+    def opened(self) -> Message:
+        if not isinstance(self.message, Parcel):
+            return self.message
+        return msgspec.structs.replace(self.message, pieces=self.pieces)
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True):
+    evaluation: bool
+    step: int
+    age: float  # Seconds. No host reads another's clock.
+    record: bytes
+
+
+class Records(Message, frozen=True):
+    entries: list[Entry]
+
+
+class Over(Parcel, frozen=True):
+    """The run has ended: with this model, or with a failure."""
+
+    step: int
+    digest: str
+    mixed: bool = False
+    failure: Fatal | None = None
+
+
+BetweenHosts = Enrol | Welcome | Offer | Relay | Records | Logs | Over

@@ -1,81 +1,63 @@
 """Who the members are, which generation they form, and how far behind each one is."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from instep.errors import RunError
+from instep.events import Log
 from instep.sync.control.actions import Action, Send
-from instep.sync.control.messages import AwaitState, Broken, Regroup
+from instep.sync.control.messages import Broken, Profile, Regroup, Transport
 
 _MOST_BREAKS = 5  # Of groups in a row, with no member lost to explain them.
 _BACKLOG_BYTES = 256 * 2**20  # Of totals that a member has yet to apply.
-_BACKLOG_ROUNDS = (2, 256)
+_BACKLOG_ROUNDS = (4, 1024)
 
 
 @dataclass
-class _Member:
-    gpu: int | None
-    has_state: bool = True
+class Member:
+    profile: Profile
+    near: bool  # On the driver's host.
+    has_state: bool
     backlog: int = 0  # Commits that it has not applied.
 
 
 class Roster:
     def __init__(
-        self, gpus: Mapping[str, int | None], gradient_bytes: int, emit: Callable[[Action], None]
+        self, gradient_bytes: int, numbers: Iterator[int], emit: Callable[[Action], None]
     ) -> None:
-        self._members = {name: _Member(gpu) for name, gpu in gpus.items()}
-        self._arriving: dict[str, _Member] = {}
-        self._emit = emit
+        self.members: dict[str, Member] = {}  # By rank.
+        self._numbers, self._emit = numbers, emit
         least, most = _BACKLOG_ROUNDS
         self._most_backlog = min(max(_BACKLOG_BYTES // max(gradient_bytes, 1), least), most)
         self._breaks = 0
-        self.generation = 0
-        self.regroup()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._members
+        self.generation = -1
+        self.transport: Transport = "gloo"
+        self.spans_machines = False
+        self.detour = False  # The engine failed between the members, so tensors take the link.
 
     @property
     def names(self) -> list[str]:
-        """By rank."""
-        return list(self._members)
+        return list(self.members)
 
-    @property
-    def overloaded(self) -> bool:
-        """Whether the run must wait for a member to catch up, to bound that member's memory."""
-        return any(member.backlog >= self._most_backlog for member in self._members.values())
+    def laggards(self) -> list[str]:
+        """Those that the run must wait for, to bound their memory."""
+        return [n for n, member in self.members.items() if member.backlog >= self._most_backlog]
 
     def with_state(self, backlog: int | None = None) -> list[str]:
         """The members that can work, and are at most `backlog` commits behind."""
         return [
             name
-            for name, member in self._members.items()
+            for name, member in self.members.items()
             if member.has_state and (backlog is None or member.backlog <= backlog)
         ]
 
     def donor(self) -> str:
-        return min(self.with_state(), key=lambda name: self._members[name].backlog)
-
-    def arrived(self, name: str, gpu: int | None) -> None:
-        self._arriving[name] = _Member(gpu, has_state=False)
-
-    def admit(self) -> list[str]:
-        """Newcomers receive every total from here on, and apply them once they have the state."""
-        names = list(self._arriving)
-        if names:
-            self._members |= self._arriving
-            self._arriving = {}
-            self._emit(Send(names, AwaitState()))
-            self.regroup()
-        return names
-
-    def restored(self, name: str) -> None:
-        self._members[name].has_state = True
+        members = self.members
+        return min(self.with_state(), key=lambda n: (members[n].backlog, not members[n].near))
 
     def remove(self, name: str) -> bool:
         """Returns whether it was a member."""
-        self._arriving.pop(name, None)
-        if self._members.pop(name, None) is None:
+        if self.members.pop(name, None) is None:
             return False
         self._breaks = 0
         return True
@@ -83,18 +65,27 @@ class Roster:
     def broken(self, name: str, message: Broken) -> None:
         self._breaks += 1
         if self._breaks >= _MOST_BREAKS:
-            raise RunError(f"the workers cannot exchange tensors. {name} says: {message.error}")
+            if self.transport == "link":
+                raise RunError(f"the workers cannot exchange tensors. {name} says: {message.error}")
+            self.take_detour(f"keeps failing ({name} says: {message.error})")
+
+    def take_detour(self, how: str) -> None:
+        self.detour, self._breaks = True, 0
+        note = f"{self.transport} {how}: tensors go over the link for now"
+        self._emit(Log("WARNING", note))
 
     def regroup(self) -> None:
-        self.generation += 1
-        gpus = {member.gpu for member in self._members.values()}
-        nccl = None not in gpus and len(gpus) == len(self._members)  # NCCL wants a GPU each.
-        self._emit(Send(self.names, Regroup(self.generation, self.names, nccl)))
+        profiles = [member.profile for member in self.members.values()]
+        gpus = {profile.gpu for profile in profiles}
+        self.spans_machines = len({profile.machine for profile in profiles}) > 1
+        if self.detour or (self.spans_machines and not all(p.trusting for p in profiles)):
+            self.transport = "link"
+        else:  # NCCL wants a GPU for each member.
+            self.transport = "nccl" if None not in gpus and len(gpus) == len(profiles) else "gloo"
+        self.generation = next(self._numbers)
+        self._emit(Send(self.names, Regroup(self.generation, self.names, self.transport)))
 
     def committed(self) -> None:
         self._breaks = 0
-        for member in self._members.values():
+        for member in self.members.values():
             member.backlog += 1
-
-    def applied(self, name: str) -> None:
-        self._members[name].backlog -= 1

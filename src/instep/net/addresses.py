@@ -1,0 +1,73 @@
+"""This machine's place on the network. All of it is IPv4."""
+
+import ipaddress
+import os
+import socket
+import uuid
+from pathlib import Path
+
+import psutil
+
+from instep.errors import JobError, RunError
+
+LOOPBACK, EVERYWHERE = "127.0.0.1", "0.0.0.0"
+
+
+def resolve(option: str, text: str) -> tuple[str, int]:
+    """`HOST:PORT` as numbers. A port of 0, or none, stands for any that is free."""
+    host, colon, port = text.strip().partition(":")
+    if not host or (colon and not (port.isascii() and port.isdecimal() and int(port[:6]) < 65536)):
+        raise JobError(f"{option} takes HOST:PORT, with a name or an IPv4 address, not {text!r}")
+    try:
+        return socket.gethostbyname(host), int(port or 0)
+    except (OSError, UnicodeError) as error:
+        raise JobError(f"{option}: cannot look up {host}: {error}") from None
+
+
+def check_free(host: str, port: int) -> None:
+    """Fail now, and not once the workers have loaded the job."""
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise RunError(f"cannot listen on {host}:{port}: {reason}") from None
+
+
+def own_addresses(host: str) -> list[str]:
+    """Where others can reach a socket that is bound to `host`."""
+    if host != EVERYWHERE:
+        return [host]
+    outward = [a for a in _interfaces() if not ipaddress.ip_address(a).is_loopback]
+    return outward[:4] or [LOOPBACK]
+
+
+def address_towards(host: str) -> str:
+    """The address that this machine has on its way to `host`. Nothing is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        return str(probe.getsockname()[0])
+
+
+def interface_of(address: str) -> str:
+    interfaces = _interfaces()
+    return interfaces.get(address) or interfaces[LOOPBACK]
+
+
+def machine_name() -> str:
+    """The same for exactly those processes that share a loopback interface."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/net')}"
+    except OSError:
+        return f"{socket.gethostname()} {uuid.getnode()}"
+
+
+def _interfaces() -> dict[str, str]:
+    """The name of each one that is up, by its address."""
+    states = psutil.net_if_stats()
+    return {
+        entry.address: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and (name not in states or states[name].isup)
+    }

@@ -1,0 +1,38 @@
+"""A message as frames of bounded size: its length and its fields, then a parcel's bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from instep.net.message import Message, Parcel
+
+# A link counts as alive whenever a whole frame arrives, so a slow one needs them small.
+FRAME_BYTES = 128 * 2**10
+
+
+def encode(message: Message) -> list[Any]:
+    pieces = []
+    if isinstance(message, Parcel):
+        pieces, message = message.pieces, msgspec.structs.replace(message, pieces=[])
+    fields = msgspec.msgpack.encode(message)
+    head = len(fields).to_bytes(4, "little") + fields
+    if not pieces and len(head) <= FRAME_BYTES:
+        return [head]
+    views = [memoryview(piece) for piece in (head, *pieces)]
+    return [
+        view[at : at + FRAME_BYTES] for view in views for at in range(0, len(view), FRAME_BYTES)
+    ]
+
+
+def decode(decoder: "msgspec.msgpack.Decoder[Any]", frames: Sequence[memoryview]) -> Message:
+    """Raises `msgspec.DecodeError` for anything but one of the decoder's messages."""
+    count = -(-(int.from_bytes(frames[0][:4], "little") + 4) // FRAME_BYTES)
+    head = frames[0] if count == 1 else memoryview(b"".join(frames[:count]))
+    try:
+        message: Message = decoder.decode(head[4:])
+    except (UnicodeDecodeError, RecursionError) as error:
+        raise msgspec.DecodeError(str(error)) from None
+    if isinstance(message, Parcel):
+        return msgspec.structs.replace(message, pieces=list(frames[count:]))
+    return message

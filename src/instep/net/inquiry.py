@@ -1,0 +1,71 @@
+"""Asking a run how it stands, before joining it or without."""
+
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from instep.errors import RunError
+from instep.net.link import wait
+from instep.net.membership import describe_failures
+from instep.net.network import Network
+from instep.net.peers import PROTOCOL, Closed, Dial, Heard, Here, Knock, Refused, Say
+from instep.net.ticket import Ticket
+
+_PATIENCE = 6.0  # Seconds.
+
+
+class Inquiry:
+    """With `coming`, the run does not end without this host until `close`."""
+
+    def __init__(self, ticket: Ticket, coming: bool, check: Callable[[], None] = lambda: None):
+        self._network = Network(ticket.secret, Here, _PATIENCE - 1)
+        self._knock = Knock(PROTOCOL, curious=True, coming=coming)
+        self._addresses: dict[str, str] = {}  # By link.
+        self._failures: dict[str, str] = {}
+        self._open: set[str] = set()
+        try:
+            for address in ticket.addresses:
+                self._dial(address)
+            self.address, self.about = self._leaders_answer(check)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._network.close()
+
+    def _leaders_answer(self, check: Callable[[], None]) -> tuple[str, dict[str, Any]]:
+        deadline = time.monotonic() + _PATIENCE
+        while self._open and time.monotonic() < deadline:
+            check()
+            for event in self._network.take(wait(self._network.sources, 0.1)):
+                address = self._addresses[event.link]
+                match event:
+                    case Heard(_, Refused(reason)):
+                        raise RunError(f"the run at {address} refuses: {reason}")
+                    case Heard(link, Here(peer, leader, _, about)) if leader == peer:
+                        if about:
+                            return address, about
+                        self._network.perform(Say([link], self._knock))  # It has just taken over.
+                    case Heard(_, Here(leader=leader)):
+                        self._failures[address] = "answers, but its driver cannot be reached"
+                        for other in leader.addresses if leader else ():
+                            self._dial(other)
+                    case Heard(link) | Closed(link):
+                        self._open.discard(link)
+                        self._failures[address] = getattr(event, "why", "has left the run")
+        raise NoAnswerError(describe_failures(self._failures) or "its ticket names no address")
+
+    def _dial(self, address: str) -> None:
+        if address not in self._failures:
+            link = secrets.token_hex(8)
+            self._addresses[link], self._failures[address] = address, "does not answer"
+            self._open.add(link)
+            self._network.perform(Dial(link, address))
+            self._network.perform(Say([link], self._knock))
+
+
+class NoAnswerError(RunError):
+    def __init__(self, reasons: str) -> None:
+        super().__init__(f"cannot reach the run: {reasons}")

@@ -1,0 +1,128 @@
+"""A host's links to other hosts: those that it dialled, and those that dialled it."""
+
+from collections import defaultdict, deque
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import zmq
+
+from instep.net.frames import decode, encode
+from instep.net.link import Call, Hub
+from instep.net.message import Message, Parcel
+from instep.net.peers import Closed, Dial, HangUp, Heard, Say, Talk
+
+_WINDOW = 16  # Chunks in flight: the most of a download that another message waits behind.
+
+
+class _Chunk(Parcel, frozen=True):
+    """One frame of a message in the background."""
+
+    last: bool
+
+
+class _Receipt(Message, frozen=True):
+    pass
+
+
+@dataclass
+class _Lane:
+    waiting: deque[_Chunk] = field(default_factory=deque)
+    in_flight: int = 0
+    arrived: list[memoryview] = field(default_factory=list)
+
+
+class Network:
+    def __init__(self, secret: bytes, incoming: Any, timeout: float) -> None:
+        self._secret, self._timeout = secret, timeout
+        self._incoming = incoming | Talk | _Chunk | _Receipt
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._context = zmq.Context()
+        self._hub: Hub | None = None
+        self._calls: dict[str, Call] = {}
+        self._lanes: dict[str, _Lane] = defaultdict(_Lane)
+
+    def listen(self, address: str) -> int:
+        """Returns the port."""
+        self._hub = Hub(self._secret, self._incoming, self._timeout, address)
+        return int(self._hub.address.rpartition(":")[2])
+
+    @property
+    def sources(self) -> list[Any]:
+        ends: list[Hub | Call] = [*([self._hub] if self._hub else []), *self._calls.values()]
+        return [source for end in ends for source in end.sources]
+
+    def perform(self, action: Dial | Say | HangUp) -> None:
+        match action:
+            case Dial(link, address):
+                self._calls[link] = Call(
+                    self._context, address, self._secret, link, self._incoming, self._timeout
+                )
+            case Say(links, message, in_background=False):
+                self._send(links, message)
+            case Say(links, message):
+                frames = encode(message)
+                chunks = [_Chunk(frame is frames[-1], pieces=[frame]) for frame in frames]
+                for link in links:
+                    self._lanes[link].waiting += chunks
+                    self._trickle(link)
+            case HangUp(link):
+                self._forget(link)
+
+    def take(self, ready: Container[Any]) -> list[Heard | Closed]:
+        events: list[Heard | Closed] = []
+        for link, message in self._hub.take(ready) if self._hub else ():
+            events += [Closed(link)] if message is None else self._hear(link, message)
+        for link, call in self._calls.items():
+            if any(source in ready for source in call.sources):
+                for message in call.take(ready):
+                    events += self._hear(link, message)
+                if call.closed:
+                    events.append(Closed(link, call.closed))
+        for event in events:
+            if isinstance(event, Closed):
+                self._forget(event.link)
+        return events
+
+    def close(self) -> None:
+        for link in list(self._calls):
+            self._forget(link)
+        if self._hub is not None:
+            self._hub.close()
+        self._context.term()
+
+    def _send(self, links: list[str], message: Message) -> None:
+        for link in links:
+            if link in self._calls:
+                self._calls[link].send(encode(message))
+        if self._hub is not None and (callers := [n for n in links if n not in self._calls]):
+            self._hub.send(callers, message)
+
+    def _trickle(self, link: str) -> None:
+        lane = self._lanes[link]
+        while lane.waiting and lane.in_flight < _WINDOW:
+            lane.in_flight += 1
+            self._send([link], lane.waiting.popleft())
+
+    def _hear(self, link: str, message: Message) -> Iterator[Heard | Closed]:
+        if isinstance(message, _Receipt):
+            self._lanes[link].in_flight -= 1
+            self._trickle(link)
+        elif isinstance(message, _Chunk):
+            lane = self._lanes[link]
+            lane.arrived += message.pieces
+            self._send([link], _Receipt())
+            if message.last:
+                frames, lane.arrived = lane.arrived, []
+                try:
+                    yield Heard(link, decode(self._decoder, frames or [memoryview(b"")]))
+                except msgspec.DecodeError:
+                    yield Closed(link, "sent what this instep cannot read")
+        else:
+            yield Heard(link, message)
+
+    def _forget(self, link: str) -> None:
+        self._lanes.pop(link, None)
+        if link in self._calls:
+            self._calls.pop(link).close()

@@ -1,0 +1,87 @@
+"""How hosts find their leader: what they say, and what pure logic asks of the network."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from instep.net.message import Message
+
+PROTOCOL = 1  # Of every message between hosts. `Knock` and `Refused` must never change.
+
+# Numeric, since ZeroMQ would look a name up on the thread that answers heartbeats.
+Address = Annotated[str, msgspec.Meta(pattern=r"^\d{1,3}(\.\d{1,3}){3}:\d{1,5}\Z")]
+
+
+class Peer(msgspec.Struct, frozen=True):
+    """A host: one `train` or `join` command. One that takes no connections has no addresses."""
+
+    name: str
+    addresses: tuple[Address, ...]
+    pid: int = 0
+
+
+class Knock(Message, frozen=True):
+    """A caller's first word."""
+
+    protocol: int
+    curious: bool = False  # It wants `Here.about`.
+    coming: bool = False  # It will join once it has loaded the job: do not end without it.
+
+
+class Here(Message, frozen=True):
+    """The answer, and again whenever the leader changes."""
+
+    peer: Peer
+    leader: Peer | None
+    hosts: int  # That it leads, itself included.
+    about: dict[str, Any]
+
+
+class Heirs(Message, frozen=True):
+    """From the leader: who takes over from it, in order."""
+
+    peers: list[Peer]
+
+
+class Refused(Message, frozen=True):
+    reason: str
+
+
+class Dropped(Message, frozen=True):
+    """The sender is done with this link."""
+
+
+Talk = Knock | Here | Heirs | Refused | Dropped
+
+
+@dataclass(frozen=True)
+class Dial:
+    link: str
+    address: str
+
+
+@dataclass(frozen=True)
+class Say:
+    """A message `in_background` follows all that were said before it, and holds up none after."""
+
+    links: list[str]
+    message: Message
+    in_background: bool = False
+
+
+@dataclass(frozen=True)
+class HangUp:
+    link: str
+
+
+@dataclass(frozen=True)
+class Heard:
+    link: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class Closed:
+    link: str
+    why: str = "hung up or fell silent"

@@ -1,0 +1,344 @@
+"""All the logic of one `train` or `join` command: events and the time in, actions out.
+
+A host stands between its own workers and the driver, which is in its own `Office` while it leads
+and behind a link while it follows. Its records and checkpoints do not depend on which.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, get_args
+
+import msgspec
+
+from instep.errors import InstepError, JobError, RunError
+from instep.events import Evaluated, Log, Stepped
+from instep.net.membership import Membership
+from instep.net.message import Message
+from instep.net.peers import Closed, Dropped, Heard, Peer, Refused, Say
+from instep.plan import difference
+from instep.sync.control import actions as a
+from instep.sync.control import messages as m
+from instep.sync.control.household import Household
+from instep.sync.control.journal import event_for
+from instep.sync.control.ledger import Ledger
+from instep.sync.control.office import HERE, Office
+from instep.sync.control.parting import Parting
+from instep.sync.control.saver import Saver
+from instep.sync.control.setup import Setup, error_of
+from instep.sync.control.status import describe_run
+
+_FOR_THE_DRIVER = get_args(m.ToDriver)
+
+
+class Host:
+    def __init__(self, setup: Setup, me: Peer, mark: tuple[int, int], now: float) -> None:
+        """`mark` is that of the checkpoint that the host has, or of a run that has not begun."""
+        self._setup, self._now = setup, now
+        self._actions: list[a.Action] = []
+        self._emit = self._actions.append
+        self.membership = Membership(me, setup.timeout, self, self._emit)
+        self.ledger = Ledger(mark, self._emit)
+        self._household = Household(setup.timeout, self._emit)
+        self.saver = Saver(self._household, self.ledger, self._emit, now)
+        self.office: Office | None = None
+        self._terms = itertools.count()
+        self._uplink: str | None = None  # Once the leader has welcomed this host.
+        self._first_workers: set[str] | None = None  # Those of them that have yet to stand.
+        self._hosts = setup.hosts
+        self._deserted_at: float | None = None
+        self._put_off: deque[Callable[[], None]] = deque()  # What must not run inside the driver.
+        self._parting: Parting | None = None
+
+    @property
+    def deadline(self) -> float | None:
+        """When to `handle` again, even with no events."""
+        parts = (self.membership, self._household, self.office, self._parting)
+        times = [part.deadline for part in parts if part is not None]
+        return min((t for t in (*times, self._deserted_at) if t and t > self._now), default=None)
+
+    def start(self, addresses: Iterable[str], founder: bool) -> None:
+        self._put_off.append(lambda: self.membership.start(addresses, founder, self._now))
+
+    def handle(self, events: Iterable[a.Input], now: float) -> list[a.Action]:
+        self._now = now
+        self._guarded(self._catch_up)
+        for event in events:
+            self._guarded(self._take, event)
+        self._guarded(self._advance)
+        if self._parting is not None:
+            self._parting.advance(now)
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+        try:
+            action(*arguments)
+            self._catch_up()
+        except InstepError as error:
+            self._conclude(a.End(error=error))
+
+    def _catch_up(self) -> None:
+        while self._put_off:
+            self._put_off.popleft()()
+
+    def _take(self, event: a.Input) -> None:
+        match event:
+            case a.Received(member, message) if member in self._household.residents:
+                self._from_worker(member, message)
+            case Heard(link, message):
+                self._from_host(link, message)
+            case Closed(link, why):
+                self.membership.closed(link, why, self._now)
+            case a.Arrived(members):
+                self._arrive(members)
+            case a.Lost(member):
+                self._lose(member)
+            case a.Logged(records) if self._uplink is not None:
+                self._emit(Say([self._uplink], m.Logs(records)))
+            case a.Deserted():
+                # Followers may be on their way to a host that has only just taken over.
+                self._deserted_at = self._now + self._setup.timeout * bool(self.membership.known)
+            case a.Interrupted():
+                self._leave(a.End())
+
+    def _advance(self) -> None:
+        now, membership = self._now, self.membership
+        membership.tick(now)
+        for member in self._household.tick(now):
+            self._to_driver(member, m.Silent())
+        if self.office is not None:
+            self.office.advance(now)
+        alone = membership.leading and not membership.followers
+        if alone and self._deserted_at is not None and now >= self._deserted_at:
+            raise RunError(f"every worker was lost, after step {self.ledger.mark[0]}")
+
+    # The host's own workers.
+
+    def _arrive(self, members: Iterable[str]) -> None:
+        first = self._first_workers is None
+        names = self._household.add(members, recovered=first)
+        if first:
+            self._first_workers = set(names)
+        if first or self._setup.task != "train":
+            self._emit(a.Recover(names))
+        self._household.detach(names)
+
+    def _lose(self, member: str) -> None:
+        self.saver.lost(member)
+        if self._household.remove(member):
+            self._to_driver(member, m.Gone())
+        self._offer(after=member)
+
+    def _from_worker(self, member: str, message: Message) -> None:
+        resident = self._household.residents[member]
+        match message:
+            case m.Applied():
+                self._household.applied(member, message, self.ledger)
+            case m.Tensors() if resident.serving and self.office is None:
+                near = self._household.deliver(message.to, message, self._now)
+                if far := [name for name in message.to if name not in near]:
+                    self._to_driver(member, msgspec.structs.replace(message, to=far))
+                return
+            case m.Standing():
+                self._stood(member, message)
+            case m.Restored():
+                resident.current, resident.awaiting = True, False
+            case m.CheckpointTaken():
+                self.saver.taken(member, message)
+            case m.Pong():
+                self._household.ponged(member)
+            case m.Retiring():
+                self._retire(member)
+            case m.Fatal():  # It may be this machine's fault, so the other hosts go on.
+                self._leave(a.End(error=error_of(message)))
+        if resident.serving and isinstance(message, _FOR_THE_DRIVER):
+            self._to_driver(member, message)
+
+    def _stood(self, member: str, standing: m.Standing) -> None:
+        household, resident = self._household, self._household.residents[member]
+        household.stood(member, standing)
+        while resident.results:  # A driver was lost before it had recorded these.
+            applied = resident.results.popleft()
+            seconds = self.ledger.seconds_since_last(self._now)
+            plan, workers = self._setup.facts.plan, household.group_size
+            self._record(event_for(plan, applied.round, applied.record, workers, {}, seconds))
+        driver = self.office.driver if self.office else None
+        reached = max(standing.progress.step, driver.progress.step if driver else 0)
+        if self.office is not None and reached < self.saver.saved[0] and not resident.recovered:
+            resident.recovered = True
+            self._emit(a.Recover([member]))
+            household.detach([member])
+        self._offer(after=member)
+
+    def _offer(self, after: str | None = None) -> None:
+        """The first workers are offered together, so that the first step has them all."""
+        if self._first_workers is None:
+            return
+        self._first_workers.discard(after or "")
+        if self._first_workers or not (self.office or self._uplink):
+            return
+        if not (standings := self._household.offer()):
+            return
+        if self.office is not None:
+            self.office.offered(HERE, standings)
+        elif self._uplink is not None:
+            self._emit(Say([self._uplink], m.Offer(standings)))
+
+    def _retire(self, member: str) -> None:
+        """A machine that shuts down signals every process, and one must yet give the checkpoint."""
+        residents = self._household.residents
+        if any(resident.current for name, resident in residents.items() if name != member):
+            self._emit(a.Dismiss(member, "has left, on SIGTERM"))
+            self._lose(member)
+        else:
+            self._leave(a.End())
+
+    # To and from the driver.
+
+    def _to_driver(self, member: str, message: Message) -> None:
+        if self.office is not None:
+            self.office.receive(HERE, member, message, self._now)
+        elif self._uplink is not None:
+            relay = m.Relay.of([member], message)
+            self._emit(Say([self._uplink], relay, isinstance(message, m.Exported)))
+
+    def _to_members(self, link: str, members: list[str], message: Message) -> None:
+        if link != HERE:
+            self._emit(Say([link], m.Relay.of(members, message), isinstance(message, m.Restore)))
+            return
+        reached = self._household.deliver(members, message, self._now)
+        if isinstance(message, m.Commit) and message.round.ends_step:
+            self.saver.committed(message.round.step, reached, self._now)
+
+    def _from_driver(self, action: a.Action) -> None:
+        if isinstance(action, Stepped | Evaluated):
+            self._record(action)
+        elif isinstance(action, Log):
+            self._announce(action)
+        elif isinstance(action, a.End):
+            self._put_off.append(lambda: self._conclude(action))
+
+    def _record(self, event: Stepped | Evaluated) -> None:
+        self._pass_on(self.ledger.add(event, self._now), source=HERE)
+
+    def _pass_on(self, entries: list[m.Entry], source: str) -> None:
+        links = [*self.membership.followers, self._uplink]
+        if entries and (others := [link for link in links if link and link != source]):
+            self._emit(Say(others, m.Records(entries)))
+        self.saver.release()
+
+    def _announce(self, log: Log) -> None:
+        self._emit(log)
+        self._emit(Say(list(self.membership.followers), m.Logs([log])))
+
+    # Other hosts.
+
+    def _from_host(self, link: str, message: Message) -> None:
+        membership, office, now = self.membership, self.office, self._now
+        is_uplink, is_follower = link == membership.uplink, link in membership.followers
+        match message:
+            case m.Relay(members) if is_uplink:
+                self._to_members(HERE, members, message.opened())
+            case m.Relay([member]) if is_follower and office:
+                office.receive(link, member, message.opened(), now)
+            case m.Records(entries) if is_uplink or is_follower:
+                self._pass_on(self.ledger.merge(entries, now), source=link)
+            case m.Logs(records) if is_uplink or is_follower:
+                self._actions += [msgspec.structs.replace(log, time=None) for log in records]
+            case m.Offer(standings) if is_follower and office and standings:
+                office.offered(link, standings)
+            case m.Enrol():
+                self._enrol(link, message)
+            case m.Welcome(recorded) if is_uplink and membership.leader:
+                self._uplink, self._hosts, membership.belongs = link, 1, True
+                self._emit(Log("INFO", f"the driver is on {membership.leader.name}"))
+                self._emit(Say([link], m.Records(self.ledger.since(recorded, now))))
+                self._offer()
+            case m.Over(failure=None) if is_uplink:
+                outcome = a.Outcome(message.step, message.digest, message.mixed, message.pieces)
+                self._leave(a.End(outcome))
+            case m.Over(failure=m.Fatal() as failure) if is_uplink:
+                self._leave(a.End(error=error_of(failure)))
+            case _:
+                membership.heard(link, message, now)
+
+    def _enrol(self, link: str, message: m.Enrol) -> None:
+        descriptions = self._setup.facts.description(), message.facts.description()
+        if not self.membership.leading:
+            self._emit(Say([link], Dropped()))
+        elif found := difference(*descriptions, words="is {} in the run, and {} here"):
+            self._emit(Say([link], Refused(f"it has another job: {found}")))
+            self._emit(Log("WARNING", f"{message.peer.name} has another job, and was refused"))
+        else:
+            self._emit(Log("INFO", f"{message.peer.name} has joined"))
+            self.membership.accept(link, message.peer)
+            self._emit(Say([link], m.Welcome(self.ledger.mark)))
+            self._emit(Say([link], m.Records(self.ledger.since(message.recorded, self._now))))
+            if self._parting is not None:
+                self._parting.tell([link])
+
+    def lead(self) -> None:
+        name, hosts, self._hosts = self.membership.me.name, self._hosts, 1
+        if self._household.group_size:
+            self._emit(Log("WARNING", f"the driver is now on this host, {name}"))
+        if self._deserted_at is not None:
+            self._deserted_at = self._now + self._setup.timeout
+        term = f"{name}.{next(self._terms)}"
+        self.office = Office(
+            self._setup, term, hosts, self._to_members, self._from_driver, self._now
+        )
+        self._offer()
+
+    def follow(self, link: str) -> None:
+        self._emit(Say([link], m.Enrol(self.membership.me, self._setup.facts, self.ledger.mark)))
+
+    def adrift(self) -> None:
+        if self.office is not None:
+            self.office.close()
+        self.office = self._uplink = None
+        self._household.detach_all()
+
+    def follower_lost(self, link: str, peer: Peer, left: bool) -> None:
+        if self.office is not None:
+            how = ("INFO", "has left") if left else ("WARNING", "was lost")
+            self._announce(Log(how[0], f"{peer.name} {how[1]}"))
+            self._put_off.append(lambda: self._release(link))
+
+    def _release(self, link: str) -> None:
+        if self.office is not None:
+            self.office.link_closed(link)
+
+    def about(self) -> dict[str, Any]:
+        return describe_run(self._setup, self.membership, self.office, self.ledger)
+
+    # The end.
+
+    def _conclude(self, end: a.End) -> None:
+        """End the run for every host, if this one leads."""
+        if self._parting is not None:
+            return
+        if not self.membership.leading or not (end.outcome or end.error):
+            self._leave(end)
+            return
+        if (outcome := end.outcome) is not None:
+            over = m.Over(outcome.step, outcome.digest, outcome.mixed, pieces=list(outcome.model))
+        else:
+            failure = m.Fatal(str(end.error), isinstance(end.error, JobError))
+            over = m.Over(0, "", failure=failure, pieces=[])
+        self.adrift()
+        self.membership.retire()
+        self._part(end, over).tell(list(self.membership.followers))
+
+    def _leave(self, end: a.End) -> None:
+        self.adrift()
+        self.membership.leave()
+        if self._parting is None:
+            self._part(end, None)
+
+    def _part(self, end: a.End, over: m.Over | None) -> Parting:
+        self._parting = Parting(
+            end, over, self._household, self.saver, self.membership, self._emit, self._now
+        )
+        return self._parting

@@ -1,0 +1,129 @@
+"""A host's own workers, between and under drivers.
+
+A worker *serves* from the moment it is offered to a driver until it is told to `Detach`. Only then
+do messages pass between them.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from instep.net.message import Message
+from instep.sync.control import messages as m
+from instep.sync.control.actions import Action, Dismiss, Send
+from instep.sync.control.ledger import Ledger
+
+_STUCK_TIMEOUTS = 20  # For which a worker that the run has left behind may yet come round.
+
+
+@dataclass
+class Resident:
+    serving: bool = False
+    unanswered: int = 0  # `Detach` messages.
+    standing: m.Standing | None = None  # While it neither serves nor owes an answer.
+    current: bool = True  # Its state is the run's, as far as this host knows.
+    awaiting: bool = False  # A state.
+    backlog: int = 0
+    recovered: bool = False
+    results: deque[m.Applied] = field(default_factory=deque)  # That are not yet in the ledger.
+
+
+class Household:
+    def __init__(self, timeout: float, emit: Callable[[Action], None]) -> None:
+        self._timeout, self._emit = timeout, emit
+        self.residents: dict[str, Resident] = {}
+        self.group_size = 0  # Of the last generation.
+        self._stuck: dict[str, float] = {}  # When each is given up.
+        self._pinged: dict[str, float] = {}
+
+    @property
+    def deadline(self) -> float | None:
+        return min([*self._stuck.values(), *self._pinged.values()], default=None)
+
+    def add(self, names: Iterable[str], recovered: bool) -> list[str]:
+        """A worker that comes after the first ones holds only the job's initial state."""
+        added = {name: Resident(current=recovered, recovered=recovered) for name in names}
+        self.residents |= added
+        return list(added)
+
+    def remove(self, name: str) -> bool:
+        """Returns whether it was serving."""
+        self._stuck.pop(name, None)
+        self._pinged.pop(name, None)
+        return name in self.residents and self.residents.pop(name).serving
+
+    def detach(self, names: Iterable[str]) -> None:
+        names = list(names)
+        for name in names:
+            resident = self.residents[name]
+            resident.serving, resident.standing, resident.backlog = False, None, 0
+            resident.unanswered += 1
+            self._pinged.pop(name, None)
+        self._emit(Send(names, m.Detach()))
+
+    def detach_all(self) -> None:
+        self.detach(name for name, resident in self.residents.items() if resident.serving)
+
+    def stood(self, name: str, standing: m.Standing) -> None:
+        resident = self.residents[name]
+        resident.unanswered -= 1
+        if not resident.unanswered:
+            resident.standing = standing
+            self._stuck.pop(name, None)
+
+    def offer(self) -> dict[str, m.Standing]:
+        """Those that stand ready, which serve from now on."""
+        ready = {name: r.standing for name, r in self.residents.items() if r.standing is not None}
+        for name in ready:
+            resident = self.residents[name]
+            resident.serving, resident.standing, resident.awaiting = True, None, False
+        return ready
+
+    def deliver(self, members: list[str], message: Message, now: float) -> list[str]:
+        """From the driver. Returns those that it reached."""
+        names = [n for n in members if n in self.residents and self.residents[n].serving]
+        if isinstance(message, m.Detach):
+            self.detach(names)
+            for name in names if message.stuck else ():
+                self._stuck[name] = now + _STUCK_TIMEOUTS * self._timeout
+                self.residents[name].current = False
+            return names
+        if isinstance(message, m.Dismissed):
+            for name in names:
+                self._emit(Dismiss(name, "cannot be given the run's state"))
+            return names
+        self._emit(Send(names, message))
+        for name in names:
+            resident = self.residents[name]
+            match message:
+                case m.Commit():
+                    resident.backlog += 1
+                case m.AwaitState():
+                    resident.awaiting = True
+                case m.Regroup():
+                    self.group_size, resident.current = len(message.members), not resident.awaiting
+                case m.Ping():
+                    self._pinged.setdefault(name, now + self._timeout)
+        return names
+
+    def applied(self, name: str, message: m.Applied, ledger: Ledger) -> None:
+        resident = self.residents[name]
+        resident.backlog -= resident.serving
+        results = resident.results
+        if message.record is not None and message.round.recorded:
+            results.append(message)
+        while results and ledger.covers(not results[0].round.trains, results[0].round.step):
+            results.popleft()
+
+    def ponged(self, name: str) -> None:
+        self._pinged.pop(name, None)
+
+    def tick(self, now: float) -> list[str]:
+        """Returns those that have left a `Ping` unanswered."""
+        for name in [name for name, limit in self._stuck.items() if now >= limit]:
+            del self._stuck[name]
+            self._emit(Dismiss(name, "stayed stuck, and was ended", replace=True))
+        silent = [name for name, limit in self._pinged.items() if now >= limit]
+        for name in silent:
+            del self._pinged[name]
+        return silent

@@ -1,0 +1,78 @@
+"""A host's records of steps and evaluations: each once, whichever driver or host it came from."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+
+import msgspec
+
+from instep.events import Evaluated, Event, Record, Stepped
+from instep.sync.control.messages import Entry
+
+_KEPT_BYTES = 32 * 2**20  # Of the latest records, for hosts that lack them.
+_MOST_SHARED_MEMBERS = 64  # Past this, every host getting every member's figures costs too much.
+
+
+class Ledger:
+    def __init__(self, mark: tuple[int, int], emit: Callable[[Event], None]) -> None:
+        self._emit = emit
+        self._last = list(mark)  # Step and evaluation.
+        self._kept: deque[tuple[float, Entry]] = deque()  # Each with the time at which it was made.
+        self._bytes = 0
+
+    @property
+    def mark(self) -> tuple[int, int]:
+        return self._last[0], self._last[1]
+
+    def covers(self, evaluation: bool, step: int) -> bool:
+        return step <= self._last[evaluation]
+
+    def remember(self, events: Iterable[Stepped | Evaluated], now: float) -> None:
+        """Take records that are written already."""
+        for event in events:
+            self._keep(_entry(event), now)
+
+    def add(self, event: Stepped | Evaluated, now: float) -> list[Entry]:
+        """Returns what other hosts may lack."""
+        entry = _entry(event)
+        if self.covers(entry.evaluation, entry.step):
+            return []
+        self._keep(entry, now)
+        self._emit(event)
+        return [entry]
+
+    def merge(self, entries: list[Entry], now: float) -> list[Entry]:
+        return [new for entry in entries for new in self.add(event_of(entry), now)]
+
+    def since(self, mark: tuple[int, int], now: float) -> list[Entry]:
+        newer = takewhile(lambda kept: kept[1].step >= mark[0], reversed(self._kept))
+        wanted = [(at, entry) for at, entry in newer if entry.step > mark[entry.evaluation]]
+        return [msgspec.structs.replace(entry, age=now - at) for at, entry in reversed(wanted)]
+
+    def latest(self, count: int) -> list[Record]:
+        steps = (entry for _, entry in reversed(self._kept) if not entry.evaluation)
+        return [event_of(entry).record for entry, _ in zip(steps, range(count), strict=False)]
+
+    def seconds_since_last(self, now: float) -> float:
+        return now - self._kept[-1][0] if self._kept else 0.0
+
+    def _keep(self, entry: Entry, now: float) -> None:
+        self._last[entry.evaluation] = max(self._last[entry.evaluation], entry.step)
+        self._kept.append((now - entry.age, entry))
+        self._bytes += len(entry.record)
+        while self._bytes > _KEPT_BYTES:
+            self._bytes -= len(self._kept.popleft()[1].record)
+
+
+def event_of(entry: Entry) -> Stepped | Evaluated:
+    record = msgspec.msgpack.decode(entry.record)
+    return Evaluated(record, entry.age) if entry.evaluation else Stepped(record, entry.age)
+
+
+def _entry(event: Stepped | Evaluated) -> Entry:
+    record = event.record
+    if len(record.get("members", ())) > _MOST_SHARED_MEMBERS:
+        record = record | {"members": {}}
+    return Entry(
+        isinstance(event, Evaluated), record["step"], event.age, msgspec.msgpack.encode(record)
+    )

@@ -1,0 +1,131 @@
+"""The leading host's seat for the driver: it knows which link each member is behind, and starts a
+new driver whenever the run must go on from another state than the present one's."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+
+from instep.errors import RunError
+from instep.events import Log
+from instep.net.message import Message
+from instep.sync.control import messages as m
+from instep.sync.control.actions import Action, Send
+from instep.sync.control.driver import Driver
+from instep.sync.control.setup import Setup
+
+HERE = ""  # In place of a link, for the host's own workers.
+
+_MOST_SETBACKS = 3  # Losses of every copy of the state, with no new step between them.
+_MUSTER_SECONDS = 120.0
+
+
+class Office:
+    def __init__(
+        self,
+        setup: Setup,
+        name: str,
+        hosts: int,
+        route: Callable[[str, list[str], Message], None],
+        emit: Callable[[Action], None],
+        now: float,
+    ) -> None:
+        """The first step waits for the workers of `hosts` hosts."""
+        self._setup, self._name, self._route, self._emit = setup, name, route, emit
+        self._hosts, self._muster_until = hosts, now + _MUSTER_SECONDS
+        self._numbers = itertools.count()
+        self._waiting: dict[str, m.Standing] = {}
+        self._furthest = self._setbacks = 0
+        self.links: dict[str, str] = {}  # By member.
+        self.driver: Driver | None = None
+
+    @property
+    def deadline(self) -> float | None:
+        if self.driver is not None:
+            return self.driver.deadline
+        return self._muster_until if self._waiting else None
+
+    def offered(self, link: str, standings: Mapping[str, m.Standing]) -> None:
+        self.lose([name for name in standings if name in self.links])
+        marks = [standing.progress.mark for standing in standings.values()]
+        # The driver may lack the result of an evaluation that it has committed.
+        if self.driver is not None and max(marks)[0] > self.driver.progress.step:
+            self._restart()
+        for name, standing in standings.items():
+            self.links[name], self._waiting[name] = link, standing
+
+    def lose(self, names: Iterable[str]) -> None:
+        names = [name for name in names if self.links.pop(name, None) is not None]
+        for name in names:
+            self._waiting.pop(name, None)
+        if self.driver is None:
+            return
+        self.driver.lose(names)
+        if self.driver.orphaned:
+            step = self.driver.progress.step
+            self._setbacks = 1 if step > self._furthest else self._setbacks + 1
+            self._furthest = max(step, self._furthest)
+            self._restart()
+            if self._setbacks >= _MOST_SETBACKS:
+                raise RunError(f"every worker was lost {self._setbacks} times, after step {step}")
+
+    def link_closed(self, link: str) -> list[str]:
+        names = [name for name, behind in self.links.items() if behind == link]
+        self.lose(names)
+        return names
+
+    def receive(self, link: str, member: str, message: Message, now: float) -> None:
+        if self.links.get(member) != link:
+            return
+        if isinstance(message, m.Gone):
+            self.lose([member])
+        elif isinstance(message, m.Tensors):
+            self._send(message.to, message)
+        elif self.driver is not None:
+            self.driver.receive(member, message, now)
+
+    def advance(self, now: float) -> None:
+        if self.driver is None and not (self._waiting and self._mustered(now)):
+            return
+        if self.driver is None:
+            base = max(self._waiting.values(), key=lambda standing: standing.progress.mark)
+            term = f"{self._name}.{next(self._numbers)}"
+            self.driver = Driver(self._setup, base, self._numbers, term, self._act, now)
+        for name, standing in self._waiting.items():
+            self.driver.arrive(name, standing, near=self.links[name] == HERE)
+        self._waiting = {}
+        self.driver.advance(now)
+
+    def close(self) -> None:
+        if self.driver is not None:
+            self.driver.journal.flush()
+        self.driver = None
+
+    def _mustered(self, now: float) -> bool:
+        present = len(set(self.links.values()))
+        if present < self._hosts:
+            if now < self._muster_until:
+                return False
+            self._emit(Log("WARNING", f"only {present} of {self._hosts} ranks have come"))
+        self._hosts = 1
+        return True
+
+    def _restart(self) -> None:
+        """Every worker says again where it stands, and the next driver starts from the furthest."""
+        self.close()
+        serving = [name for name in self.links if name not in self._waiting]
+        self._send(serving, m.Detach())
+        self.links = {name: self.links[name] for name in self._waiting}
+
+    def _act(self, action: Action) -> None:
+        if isinstance(action, Send):
+            self._send(action.members, action.message)
+        else:
+            self._emit(action)
+
+    def _send(self, members: Iterable[str], message: Message) -> None:
+        groups = defaultdict(list)
+        for member in members:
+            if member in self.links:
+                groups[self.links[member]].append(member)
+        for link, names in groups.items():
+            self._route(link, names, message)

@@ -1,0 +1,61 @@
+"""A host's last duties: a checkpoint from one of its workers, and the result for its followers."""
+
+from collections.abc import Callable
+
+from instep.net.membership import Membership
+from instep.net.peers import Say
+from instep.sync.control.actions import Action, End
+from instep.sync.control.household import Household
+from instep.sync.control.messages import Over
+from instep.sync.control.saver import Saver
+
+_STANDING_SECONDS = 7.0  # For a worker to come out of its micro-batch.
+_COMING_SECONDS = 60.0  # For a host that was still loading the job when the run ended.
+
+
+class Parting:
+    def __init__(
+        self,
+        end: End,
+        over: Over | None,
+        household: Household,
+        saver: Saver,
+        membership: Membership,
+        emit: Callable[[Action], None],
+        now: float,
+    ) -> None:
+        self._end, self._over, self._emit, self._since = end, over, emit, now
+        self._household, self._saver, self._membership = household, saver, membership
+        self._donor: str | None = None
+        self._ended = False
+        self.deadline: float | None = None
+
+    def tell(self, links: list[str]) -> None:
+        if self._over is not None:
+            self._emit(Say(links, self._over, in_background=True))
+
+    def advance(self, now: float) -> None:
+        self.deadline = None
+        if self._ended or not self._saved(now) or self._membership.followers:
+            return
+        if self._membership.expects_callers and now < self._since + _COMING_SECONDS:
+            self.deadline = self._since + _COMING_SECONDS
+            return
+        self._ended = True
+        self._membership.leave()
+        self._emit(self._end)
+
+    def _saved(self, now: float) -> bool:
+        saver, residents = self._saver, self._household.residents
+        if saver.saving is None or self._end.error is not None:
+            return True
+        able = {name: resident for name, resident in residents.items() if resident.current}
+        marks = {n: r.standing.progress.mark for n, r in able.items() if r.standing is not None}
+        if not marks:
+            self.deadline = self._since + _STANDING_SECONDS
+            return not able or now >= self.deadline
+        furthest = max(marks, key=marks.__getitem__)
+        if self._donor not in residents and marks[furthest] > saver.saved:
+            self._donor = furthest
+            saver.ask(furthest)
+        return not saver.awaits(self._donor)

@@ -1,0 +1,22 @@
+"""What a host's logic is built from."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from instep.errors import InstepError, JobError, RunError
+from instep.sync.control.messages import Facts, Fatal
+
+Task = Literal["train", "evaluate", "predict"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    task: Task
+    facts: Facts
+    timeout: float
+    threads: int = 1
+    hosts: int = 1  # That a cluster launcher has started, and that the first step waits for.
+
+
+def error_of(fatal: Fatal) -> InstepError:
+    return JobError(fatal.error) if fatal.in_job else RunError(fatal.error)

@@ -1,0 +1,91 @@
+"""How a host comes to its run: by beginning it, by a ticket, or as a cluster launcher's rank."""
+
+import os
+import re
+import secrets
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from instep.errors import JobError
+from instep.launch.cluster import find_rank
+from instep.net import addresses
+from instep.net.inquiry import Inquiry
+from instep.net.network import Network
+from instep.net.peers import Peer
+from instep.net.ticket import Ticket, parse_ticket
+from instep.sync.control.messages import BetweenHosts
+from instep.sync.options import DEFAULT_TIMEOUT, Options
+
+
+class Entrance:
+    """Building it checks all that can be checked before the workers start."""
+
+    def __init__(
+        self, options: Options, training: bool, check: Callable[[], None], cleanup: ExitStack
+    ) -> None:
+        reach, self._check, self._cleanup = options.reach, check, cleanup
+        self._ticket = reach.ticket
+        self.rank = find_rank(os.environ) if training and not (reach.ticket or reach.ray) else None
+        self.founder = reach.ticket is None and (self.rank is None or self.rank.rank == 0)
+        label = re.sub(r"[^\w-]", "", socket.gethostname().partition(".")[0], flags=re.ASCII)
+        self.name = f"{label[:24] or 'host'}-{secrets.token_hex(3)}"
+        self.threads, self.timeout = options.threads or 1, options.timeout or DEFAULT_TIMEOUT
+        self._bind = (self.rank.address() if self.rank else addresses.LOOPBACK, 0)
+        self.inquiry: Inquiry | None = None
+        if reach.ticket is not None:
+            self.inquiry = Inquiry(reach.ticket, coming=True, check=check)
+            cleanup.callback(self.arrived)
+            self.threads = options.threads or self.inquiry.about["threads"]
+            self.timeout = options.timeout or self.inquiry.about["timeout"]
+            self._bind = (addresses.address_towards(self.inquiry.address.partition(":")[0]), 0)
+        if reach.listen is not None:
+            if self.rank is not None and self.rank.size > 1:
+                self._bind = self._bind_of_rank(reach.listen)
+            else:
+                self._bind = addresses.resolve("listen", reach.listen)
+            addresses.check_free(*self._bind)
+        self._advertised = (
+            addresses.resolve("advertise", reach.advertise) if reach.advertise else None
+        )
+        wanted = options.storage.out or self.rank or reach.ticket
+        self._listens = training and bool(wanted) and not reach.outbound_only
+        trusting = reach.trust_network or self.rank is not None
+        self.trusted_route = addresses.own_addresses(self._bind[0])[0] if trusting else None
+
+    def ticket(self, former: Ticket | None) -> Ticket:
+        """`former` is the run folder's. Its run may still be going on elsewhere."""
+        if self._ticket is None and self.rank is not None and not self.founder:
+            self._ticket = parse_ticket(self.rank.fetch(self._check), "rank 0's ticket")
+        self._ticket = self._ticket or former or Ticket()
+        return self._ticket
+
+    def open(self, ticket: Ticket) -> tuple[Network, Peer]:
+        network = Network(ticket.secret, BetweenHosts, self.timeout)
+        self._cleanup.callback(network.close)
+        own: list[str] = []
+        if self._listens:
+            port = network.listen("{}:{}".format(*self._bind))
+            own = [f"{host}:{port}" for host in addresses.own_addresses(self._bind[0])]
+            if self._advertised is not None:
+                own.insert(0, f"{self._advertised[0]}:{self._advertised[1] or port}")
+        return network, Peer(self.name, tuple(dict.fromkeys(own)), os.getpid())
+
+    def invite(self, ticket: Ticket) -> None:
+        if self.founder and self.rank is not None and self.rank.size > 1:
+            self._cleanup.callback(self.rank.publish(ticket.text()))
+
+    def arrived(self) -> None:
+        """The run need no longer wait for this host."""
+        if self.inquiry is not None:
+            self.inquiry.close()
+            self.inquiry = None
+
+    def _bind_of_rank(self, listen: str) -> tuple[str, int]:
+        """Every rank is given the same option, but only rank 0 can have that very address."""
+        host, port = addresses.resolve("listen", listen)
+        if self.founder:
+            if host.startswith("127.") and not self._bind[0].startswith("127."):
+                raise JobError(f"ranks on other nodes could not reach {listen}")
+            return host, port
+        return host if host == addresses.EVERYWHERE else self._bind[0], 0

@@ -1,0 +1,107 @@
+"""A member's thread for one generation's exchanges."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+import torch
+
+from instep.compute.layout import Layout
+from instep.compute.tally import Tally
+from instep.events import sendable
+from instep.net.group import CollectiveGroup, Group, LinkGroup, Rendezvous, Swapper
+from instep.net.message import Message
+from instep.sync.control.messages import Broken, Publish, Regroup, Round, Tensors
+from instep.sync.control.tree import Node
+from instep.sync.exchange import Seat, exchange
+
+
+@dataclass(frozen=True)
+class Total:
+    """A round's sum, to be used once it is committed."""
+
+    round: Round
+    tally: Tally
+    seconds: float
+    lineage: str = ""
+
+
+class Exchanger(threading.Thread):
+    """It can be abandoned if it gets stuck. Being apart from the computing thread, it also lets a
+    round close while this member is still busy."""
+
+    def __init__(
+        self,
+        name: str,
+        regroup: Regroup,
+        layout: Layout,
+        device: torch.device,
+        report: Callable[["Exchanger", Message | Total], None],
+    ) -> None:
+        super().__init__(name=f"generation-{regroup.generation}", daemon=True)
+        self.generation, self._rank = regroup.generation, regroup.members.index(name)
+        self._regroup, self._layout, self._device, self._report = regroup, layout, device, report
+        self._store = Rendezvous(self._publish)
+        self._link = LinkGroup(self._post)
+        self._orders: SimpleQueue[tuple[Round, list[tuple[Node, int]], dict[Node, Tally]] | None]
+        self._orders = SimpleQueue()
+
+    def submit(self, round_: Round, nodes: list[tuple[Node, int]], held: dict[Node, Tally]) -> None:
+        self._orders.put((round_, nodes, {n: held[n] for n, rank in nodes if rank == self._rank}))
+
+    def deliver(self, message: Publish | Tensors) -> None:
+        if isinstance(message, Publish):
+            self._store.deliver(message.key, message.value)
+        else:
+            self._link.deliver(message.rank, message.pieces)
+
+    def abandon(self) -> None:
+        self._store.cancel()
+        self._link.close()
+        self._orders.put(None)
+
+    def run(self) -> None:
+        seat = None
+        try:
+            seat = self._take_seat()
+            while self._serve(seat):
+                pass
+        except Exception as error:  # noqa: BLE001 - The driver decides whether to try again.
+            text = sendable(f"{type(error).__name__}: {error}")
+            self._report(self, Broken(self.generation, text))
+        if seat is not None:
+            seat.group.close()  # Fails whoever still waits on this member.
+
+    def _publish(self, key: str, value: bytes) -> None:
+        self._report(self, Publish(self.generation, key, value))
+
+    def _post(self, ranks: list[int], data: bytes) -> None:
+        names = [self._regroup.members[rank] for rank in ranks]
+        self._report(self, Tensors(self.generation, self._rank, names, pieces=[data]))
+
+    def _take_seat(self) -> Seat | None:
+        size = len(self._regroup.members)
+        if size == 1:
+            return None
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        group: Swapper = self._link
+        if self._regroup.transport == "nccl":
+            group = CollectiveGroup(self._store, self._rank, size, self._device)
+        elif self._regroup.transport == "gloo":
+            group = Group(self._store, self._rank, size)
+        return Seat(group, self._rank, size, self._layout, self._device)
+
+    def _serve(self, seat: Seat | None) -> bool:
+        item = self._orders.get()
+        if item is None or self._store.cancelled:
+            return False
+        (round_, nodes, mine), start = item, time.perf_counter()
+        if seat is None:
+            (total,) = mine.values()
+        else:
+            total = exchange(seat, nodes, mine, round_.ends_step)
+        self._report(self, Total(round_, total, time.perf_counter() - start))
+        return True

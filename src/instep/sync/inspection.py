@@ -1,0 +1,40 @@
+"""How a run stands, from its driver if it is going on, and else from its folder."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from instep.errors import JobError
+from instep.net.inquiry import Inquiry, NoAnswerError
+from instep.net.ticket import Ticket, find_ticket
+from instep.state.folder import is_in_use, read_records
+from instep.sync.store import ticket_in
+
+
+def run_status(run: str | os.PathLike[str]) -> dict[str, Any]:
+    if not os.path.isdir(os.path.expanduser(run)):
+        return _ask(find_ticket(run))
+    folder = Path(run).expanduser()
+    if not (folder / "run.json").exists():
+        raise JobError(f"{folder} is not a run folder: it has no run.json")
+    metrics, model = folder / "metrics.jsonl", folder / "model.safetensors"
+    last = next(iter(read_records(metrics, latest=1)), {})
+    finished = model.exists() and model.stat().st_mtime >= last.get("time", 0) - 1
+    in_use = is_in_use(folder)
+    if (in_use or not finished) and (ticket := ticket_in(folder)):
+        with contextlib.suppress(NoAnswerError):
+            return _ask(ticket)
+    state = "unreachable" if in_use else "finished" if finished else "stopped"
+    return {
+        "state": state,
+        "step": last.get("step", 0),
+        "loss": last.get("loss"),
+        "hosts": [],
+        "members": [],
+    }
+
+
+def _ask(ticket: Ticket) -> dict[str, Any]:
+    with contextlib.closing(Inquiry(ticket, coming=False)) as inquiry:
+        return inquiry.about

@@ -1,0 +1,128 @@
+"""All that a host shows and stores: the terminal, the history and the run folder.
+
+Of a cluster launcher's ranks, only the first shows anything, and one per disk writes the folder.
+The others *stand by*, and take over both if they come to lead.
+"""
+
+import time
+from collections import deque
+
+from instep.errors import RunError
+from instep.events import Event, Finished, Log, Started
+from instep.net.ticket import Ticket
+from instep.report.records import History
+from instep.report.reporter import Reporter
+from instep.report.terminal import terminal
+from instep.state.checkpoints import Checkpoint, Origin
+from instep.state.folder import FolderInUseError, read_records
+from instep.sync.control.actions import End
+from instep.sync.control.host import Host
+from instep.sync.control.ledger import event_of
+from instep.sync.control.saver import Saving
+from instep.sync.entrance import Entrance
+from instep.sync.options import Storage
+from instep.sync.store import Store, ticket_in
+
+_RETRY_SECONDS = 0.5
+
+
+class Outputs:
+    def __init__(
+        self, storage: Storage, entrance: Entrance, training: bool, history: History | None
+    ) -> None:
+        self._storage, self._entrance, self._history = storage, entrance, history
+        self.reporter = Reporter()
+        self.store: Store | None = None
+        self._early: deque[Event] | None = deque(maxlen=20_000)  # For the folder, once it is open.
+        self._shown = entrance.rank is None or entrance.founder
+        self._standing_by = False
+        self._retry_at = 0.0
+        if self._shown:
+            self.reporter.add("the terminal", terminal(progress=training))
+            self.reporter.open()
+            self._open_store()
+
+    def emit(self, event: Event) -> None:
+        """From any thread."""
+        if (early := self._early) is not None:
+            early.append(event)
+        self.reporter.emit(event)
+
+    def begin(self, origin: Origin, steps: int, ticket: Ticket) -> Checkpoint | None:
+        self._origin, self._steps, out = origin, steps, self._storage.out
+        former = ticket_in(out)
+        if not self._shown and out is not None:
+            shared = former is not None and ticket.addresses[0] in former.addresses
+            self._standing_by = shared or self._storage.out_is_made_up
+            if not self._standing_by:
+                return self._try_to_begin()
+        if self.store is None:
+            return None
+        foreign = not self._entrance.founder and (former is None or former.secret != ticket.secret)
+        if foreign and self.store.folder.metrics.exists():
+            raise RunError(f"{out} holds another run than the ticket's: choose another folder")
+        return self.store.begin(origin, steps)
+
+    def start(self, host: Host, started: Started) -> None:
+        self._started, store = started, self.store
+        early, self._early = list(self._early or ()), None
+        if self._history is not None:
+            if store is not None:
+                self._history.steps += read_records(store.folder.metrics)
+                self._history.evaluations += read_records(store.folder.evaluations)
+            self.reporter.add("the history", self._history)
+        if store is not None:
+            host.ledger.remember(store.past_events(), time.monotonic())
+            self._use_store(host, early)
+        self.reporter.open()
+        self.emit(started)
+
+    def take_over(self, host: Host, now: float) -> None:
+        """For a host that leads. The former writer may take a moment to let go of the folder."""
+        if not self._shown:
+            self._shown = True
+            self.reporter.add("the terminal", terminal(progress=True), [self._started])
+            self.reporter.open()
+        if self._standing_by and now >= self._retry_at:
+            self._retry_at, self._standing_by = now + _RETRY_SECONDS, False
+            checkpoint = self._try_to_begin()
+            if self.store is not None:
+                mark = checkpoint.progress.mark if checkpoint else (0, -1)
+                missing = map(event_of, host.ledger.since(mark, now))
+                self._use_store(host, [self._started, *missing])
+                self.reporter.open()
+
+    def conclude(self, end: End) -> None:
+        store, outcome = self.store, end.outcome
+        if outcome is not None:
+            path = str(store.write_model(outcome.model)) if store else None
+            self.emit(Finished(outcome.step, outcome.digest, path, exact=not outcome.mixed))
+        elif store is not None:
+            store.wait()
+            if store.saved_step is not None:
+                note = f"a run in {store.folder.path} resumes after step {store.saved_step}"
+                self.emit(Log("INFO", note))
+
+    def close(self) -> None:
+        if self.store is not None:
+            self.store.wait()
+        self.reporter.close()
+        if self.store is not None:
+            self.store.folder.close()
+
+    def _open_store(self) -> None:
+        if self._storage.out is not None:
+            self.store = Store(self._storage.out, self._storage.checkpoint_to, self.reporter)
+
+    def _try_to_begin(self) -> Checkpoint | None:
+        try:
+            self._open_store()
+            return self.store.begin(self._origin, self._steps) if self.store else None
+        except FolderInUseError:
+            self.store, self._standing_by = None, True
+            return None
+
+    def _use_store(self, host: Host, first: list[Event]) -> None:
+        assert self.store is not None
+        self.store.add_sinks(first)
+        host.saver.saving = Saving(self._storage.checkpoint_seconds, self._storage.checkpoint_every)
