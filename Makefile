@@ -29,5 +29,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev-ready: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) ".[recipes,dev]"
+	$(INSTALL) ".[recipes,ray,dev]"
 	touch $@ .venv/demo-ready

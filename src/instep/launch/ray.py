@@ -1,0 +1,235 @@
+"""Worker processes on the nodes of a Ray cluster. Ray places them, and does nothing else.
+
+Each worker is the child of an actor, its keeper. A keeper dies with its node or with the launcher,
+and its worker with it.
+"""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import queue
+import re
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from instep.errors import JobError, RunError
+from instep.events import Log
+from instep.launch.local import Exited, Pool
+
+_CONNECT_SECONDS = 30
+_PATIENT_SECONDS = 20  # A worker that Ray has not placed by then is worth a word.
+_LINGER_SECONDS = 1.0  # For a keeper's news to cross the network.
+_POLL_SECONDS = 0.1
+
+News = list[Log | Exited]
+
+
+@dataclass
+class _Placement:
+    killed: threading.Event = field(default_factory=threading.Event)
+    reason: str | None = None
+
+
+class RayPool:
+    """Like `local.Pool`. On a cluster with GPUs each worker gets one, which it sees as number 0."""
+
+    def __init__(
+        self,
+        address: str,
+        module: str,
+        environment: Mapping[str, str],
+        threads: int,
+        notify: Callable[[Log | Exited], None],
+    ) -> None:
+        _connect(address)
+        import ray
+
+        self.address: str = ray.util.get_node_ip_address()
+        self._threads, self._notify = threads, notify
+        self._setting = module, dict(environment), os.getcwd()
+        self._nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self._on_gpus = any(node.get("GPU", 0) >= 1 for node in self._nodes)
+        self._keepers = ray.remote(
+            num_cpus=threads,
+            num_gpus=int(self._on_gpus),
+            scheduling_strategy="SPREAD",
+            max_restarts=0,
+            max_task_retries=0,
+            max_concurrency=2,  # One call waits for news while another kills.
+        )(_Keeper)
+        self._placements: dict[str, _Placement] = {}
+        self._watchers: list[threading.Thread] = []
+
+    def seats(self, workers: int | None) -> list[int | None]:
+        """The GPU, or None, of each worker. By default they fill the cluster."""
+        room = sum(map(self._room_on, self._nodes))
+        if not room or (workers or 0) > room:
+            needs = f"{self._threads} CPU(s){' and a GPU' if self._on_gpus else ''}"
+            raise JobError(
+                f"the Ray cluster has room for {room} worker(s), not {workers or 1}: "
+                f"each needs {needs} on one node"
+            )
+        return [0 if self._on_gpus else None] * (workers or room)
+
+    def start(self, name: str, orders: Any) -> None:
+        """Run `module.main(orders)` on a node, as soon as one has room."""
+        placement = self._placements[name] = _Placement()
+        watcher = threading.Thread(target=self._watch, args=(name, orders, placement), daemon=True)
+        watcher.start()
+        self._watchers = [w for w in self._watchers if w.is_alive()] + [watcher]
+
+    def kill_if_it_lingers(self, name: str, reason: str) -> None:
+        """For a worker that is probably dying. If it is not, `reason` is how it `Exited`."""
+
+        def check() -> None:
+            if (placement := self._placements.get(name)) is not None:
+                placement.reason = reason
+                placement.killed.set()
+
+        timer = threading.Timer(_LINGER_SECONDS, check)
+        timer.daemon = True
+        timer.start()
+
+    def kill(self, name: str) -> None:
+        if (placement := self._placements.get(name)) is not None:
+            placement.killed.set()
+
+    def close(self) -> None:
+        import ray
+
+        for name in list(self._placements):
+            self.kill(name)
+        for watcher in self._watchers:
+            watcher.join()
+        with _signal_handlers_kept():
+            ray.shutdown()
+
+    def _room_on(self, node: Mapping[str, float]) -> int:
+        room = int(node.get("CPU", 0)) // self._threads
+        return min(room, int(node.get("GPU", 0))) if self._on_gpus else room
+
+    def _watch(self, name: str, orders: Any, placement: _Placement) -> None:
+        """All of a worker's calls to Ray are made here, since any of them can block."""
+        import ray
+
+        keeper, how = None, "was lost"
+        try:
+            keeper = self._keepers.remote(*self._setting)
+            how = self._follow(name, keeper, orders, placement.killed)
+        except ray.exceptions.RayError as error:
+            how = f"was lost by Ray: {_cause(error)}"
+        finally:
+            del self._placements[name]
+            self._notify(Exited(name, placement.reason or how))
+            if keeper is not None:
+                ray.kill(keeper)
+
+    def _follow(self, name: str, keeper: Any, orders: Any, killed: threading.Event) -> str:
+        import ray
+
+        # The orders hold the secret, and the head node would store a constructor's arguments.
+        reply = keeper.start.remote(name, orders)
+        complain_at: float | None = time.monotonic() + _PATIENT_SECONDS
+        give_up_at: float | None = None
+        while give_up_at is None or time.monotonic() < give_up_at:
+            if killed.is_set() and give_up_at is None:
+                keeper.kill.remote(name)
+                give_up_at = time.monotonic() + _LINGER_SECONDS
+            if ray.wait([reply], timeout=_POLL_SECONDS)[0]:
+                complain_at = None
+                batch: News = ray.get(reply)
+                for news in batch:
+                    if isinstance(news, Exited):
+                        return news.how
+                    self._notify(news)
+                reply = keeper.news.remote()
+            elif complain_at is not None and time.monotonic() > complain_at:
+                complain_at = None
+                self._notify(Log("INFO", f"{name} waits for room in the Ray cluster"))
+        return "was called off"
+
+
+class _Keeper:
+    def __init__(self, module: str, environment: Mapping[str, str], folder: str) -> None:
+        with contextlib.suppress(OSError):  # The nodes need not share the launcher's disk.
+            os.chdir(folder)
+        self._news: queue.SimpleQueue[Log | Exited] = queue.SimpleQueue()
+        self._pool = Pool(module, environment, [], self._news.put)
+
+    def start(self, name: str, orders: Any) -> News:
+        self._pool.start(name, orders)
+        return []
+
+    def news(self) -> News:
+        return [self._news.get(), *(self._news.get() for _ in range(self._news.qsize()))]
+
+    def kill(self, name: str) -> None:
+        self._pool.kill(name)
+
+
+def _connect(address: str) -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise JobError('--ray needs Ray: run `pip install ".[ray]"` in your copy of instep')
+    if address != "auto":
+        _knock(address)
+    import ray
+
+    outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+
+    def connect() -> None:
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            outcome.put(None)
+        except Exception as error:  # noqa: BLE001 - Ray's reasons to refuse share no class.
+            outcome.put(error)
+
+    # `ray.init` takes no time limit, and tries for many minutes where the listener is not Ray.
+    with _signal_handlers_kept():
+        threading.Thread(target=connect, daemon=True).start()
+        try:
+            error = outcome.get(timeout=_CONNECT_SECONDS)
+        except queue.Empty:
+            error = TimeoutError(f"no answer in {_CONNECT_SECONDS} s")
+    if error is not None:
+        raise RunError(
+            f"cannot join the Ray cluster at {address} ({_cause(error)}). This machine must be "
+            "one of its nodes, with the same versions of Ray and Python"
+        )
+
+
+def _knock(address: str) -> None:
+    """Also keeps out the addresses for which `ray.init` would start a cluster: "local" and none."""
+    parts = re.fullmatch(r"([\w.-]+):([0-9]{1,5})", address)
+    if parts is None or not 0 < int(parts[2]) < 65_536:
+        raise JobError(f"--ray takes the HOST:PORT of a Ray head node, or auto, not {address!r}")
+    try:
+        socket.create_connection((parts[1], int(parts[2])), timeout=5).close()
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise RunError(f"cannot reach a Ray cluster at {address}: {reason}") from None
+
+
+@contextlib.contextmanager
+def _signal_handlers_kept() -> Iterator[None]:
+    """Ray's native code takes SIGTERM as it connects, and resets it as it disconnects."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in handlers.items():
+                if handler is not None:
+                    signal.signal(number, handler)
+
+
+def _cause(error: Exception) -> str:
+    """Ray's messages open with tracebacks and identifiers, and end with the cause."""
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return str(error).strip().rpartition("\n")[2].strip().rstrip(".") or type(error).__name__
