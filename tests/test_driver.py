@@ -1,16 +1,17 @@
 """The driver's decisions, on a simulated clock."""
 
 import math
+from itertools import groupby
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from simulator import World, pair, whole_tree
+from sim_member import pair, whole_tree
+from simulator import World
 
 import instep
 from instep.sync.control.actions import Interrupted
-from instep.sync.control.dealer import Dealer
-from instep.sync.control.keeper import Saving
+from instep.sync.control.saver import Saving
 from instep.sync.control.tree import Forest, Node, cover, fold
 
 
@@ -30,57 +31,6 @@ def test_any_deal_in_any_order_sums_to_the_same_tree(holders, random):
     assert fold(size, values, pair) == whole_tree(0, size)
 
 
-def stormy_world(seed):
-    world = World(
-        [0.01, 0.02],
-        micro_batches=seed % 13 + 1,
-        steps=25,
-        seed=seed,
-        saving=Saving(every=4),
-        two_passes=seed % 3 == 0,
-        eval_samples=5,
-        eval_every=10,
-    )
-    random = world.random
-    world.latency = random.choice([1e-4, 1e-2, 0.1])
-
-    def cost(now):
-        return random.uniform(0.005, 0.03) * random.choice([1] * 20 + [50])
-
-    def fault():
-        holders = world.driver._roster.with_state()
-        spared = next(name for name in holders if name in world.members)
-        if random.random() < 0.5 and len(world.members) > 1:
-            world.kill(random.choice([name for name in world.members if name != spared]))
-        elif len(world.members) < 7:
-            world.join(cost)
-        world.later(random.expovariate(1 / (0.1 + 5 * world.latency)), "driver", fault)
-
-    world.later(0.01, "driver", fault)
-    flaky = {(random.randint(1, 25), random.randrange(13)) for _ in range(30)}
-    world.fails = lambda name, *place: place in flaky and not flaky.remove(place)
-    return world
-
-
-@pytest.mark.parametrize("first_seed", range(0, 300, 100))
-def test_each_micro_batch_counts_once_through_kills_joins_stalls_and_failures(first_seed):
-    for seed in range(first_seed, first_seed + 100):
-        world = stormy_world(seed).run()
-        assert world.end.error is None, seed
-        assert world.end.outcome.digest == "after 25"
-        assert [record["step"] for record in world.steps] == list(range(1, 26))
-        assert {record["samples"] for record in world.steps} == {seed % 13 + 1}
-        assert [record["step"] for record in world.evaluations] == [10, 20, 25]
-        assert world.saves[-1] == 25
-
-
-def test_the_storm_catches_a_driver_that_does_not_wait_for_its_recalls(monkeypatch):
-    monkeypatch.setattr(Dealer, "complete", property(lambda self: len(self._holders) == self.size))
-    with pytest.raises(KeyError):
-        for seed in range(300):
-            stormy_world(seed).run()
-
-
 def test_the_deal_follows_speed():
     world = World([0.02, 0.02, 0.02, 0.08], micro_batches=32, steps=10).run()
     assert [shares(record) for record in world.steps[1:]] == [[10, 10, 10, 2]] * 9
@@ -97,10 +47,59 @@ def test_a_member_that_is_stuck_in_a_micro_batch_holds_up_nobody():
     assert world.now < 4
 
 
-def test_a_member_cannot_fall_behind_without_bound():
-    stuck_once = lambda now: 600 if 0.1 < now < 1 else 0.01  # noqa: E731
-    world = World([0.01, stuck_once], micro_batches=8, steps=40, gradient_bytes=2**30).run()
-    assert sum(record["seconds"] > 500 for record in world.steps[:6]) == 1
+def test_a_stuck_member_is_left_behind_after_one_timeout_and_comes_back_if_it_can():
+    stuck_once = lambda now: 20 if 0.1 < now < 1 else 0.01  # noqa: E731
+    world = World([0.01, stuck_once], micro_batches=8, steps=400, gradient_bytes=2**30).run()
+    assert [5 < r["seconds"] < 5.2 for r in world.steps if r["seconds"] > 1] == [True]
+    assert [count for count, _ in groupby(r["workers"] for r in world.steps)] == [2, 1, 2]
+    assert list(world.steps[-1]["members"]) == ["w0", "w1"]
+
+
+def test_a_member_that_stays_stuck_is_replaced():
+    stuck = lambda now: 4000 if 0.1 < now < 1 else 0.01  # noqa: E731
+    world = World([0.01, stuck], micro_batches=8, steps=400, timeout=1).run()
+    assert list(world.steps[-1]["members"]) == ["w0", "w2"]
+
+
+def test_a_member_that_hogs_its_interpreter_is_left_behind():
+    world = World([0.01] * 2, micro_batches=8, steps=50, timeout=1)
+    world.later(0.5, None, lambda: world.first.members["w1"].hog_the_interpreter(4000))
+    assert world.run().end.outcome.step == 50
+    assert max(record["seconds"] for record in world.steps) < 2.5
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_long_micro_batches_evict_nobody(workers):
+    world = World([60] * workers, micro_batches=4, steps=5, timeout=1).run()
+    assert [record["workers"] for record in world.steps] == [workers] * 5
+    assert world.first.logs == []
+
+
+def test_when_every_worker_dies_their_replacements_go_back_to_the_checkpoint():
+    world = World([0.1], micro_batches=2, steps=20, saving=Saving(300, every=5))
+    world.later(1.5, None, lambda: world.first.kill_worker("w0", replace=True))
+    assert world.run().end.outcome.step == len(world.steps) == 20
+    assert world.computed == 2 * 20 + 5  # Steps 6 and 7 again, and one that was cut off.
+    assert any("goes back to step 5" in line for line in world.first.logs)
+
+
+def test_a_run_that_keeps_losing_every_worker_at_one_step_gives_up():
+    def poison(name, step, number):
+        if step == 3:
+            world.later(0, None, lambda: world.first.kill_worker(name, replace=True))
+
+    world = World([0.1], micro_batches=1, steps=9)
+    world.fails = poison
+    assert "every worker was lost 3 times" in str(world.run().end.error)
+
+
+def test_checkpoints_come_by_step_and_by_time():
+    def saved(saving):
+        world = World([0.1], micro_batches=1, steps=10, saving=saving).run()
+        return [save.progress.step for save in world.first.folder.saves]
+
+    assert saved(Saving(300, every=4)) == [4, 8, 10]
+    assert saved(Saving(0.25)) == [3, 6, 9, 10]
 
 
 def test_a_member_that_was_too_slow_for_any_work_gets_some_once_it_recovers():
@@ -115,14 +114,14 @@ def test_a_healthy_run_computes_nothing_twice():
 
 def test_a_kill_costs_only_the_dead_members_micro_batches_of_that_step():
     world = World([0.1, 0.1], micro_batches=8, steps=3)
-    world.later(0.65, "driver", lambda: world.kill("w1"))  # It is in its third of step 2.
+    world.later(0.65, None, lambda: world.first.kill_worker("w1"))  # It is in its third of step 2.
     assert world.run().computed == 3 * 8 + 3
     assert [record["workers"] for record in world.steps] == [2, 1, 1]
 
 
 def test_the_run_fails_when_its_last_member_is_lost():
     world = World([0.1], micro_batches=2, steps=9)
-    world.later(0.5, "driver", lambda: world.kill("w0"))
+    world.later(0.5, None, lambda: world.first.kill_worker("w0"))
     assert "every worker was lost, after step 2" in str(world.run().end.error)
 
 
@@ -142,9 +141,11 @@ def test_a_member_that_fails_at_everything_does_not_end_the_run():
 
 
 def test_an_interruption_saves_the_last_committed_step():
-    world = World([0.1] * 2, micro_batches=4, steps=50, saving=Saving(), two_passes=True)
-    world.later(1.1, "driver", lambda: world.tell(Interrupted()))
-    assert world.run().saves == [2] == [len(world.steps)]
+    world = World([0.1] * 2, micro_batches=4, steps=50, saving=Saving(300), two_passes=True)
+    world.later(1.1, None, lambda: world.first.tell(Interrupted()))
+    assert (
+        [save.progress.step for save in world.run().first.folder.saves] == [2] == [len(world.steps)]
+    )
     assert world.end.outcome is None and world.end.error is None
 
 

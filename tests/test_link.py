@@ -7,7 +7,7 @@ import threading
 import pytest
 from jobs import wait_until
 
-from instep.net.link import Hub, Spoke
+from instep.net.link import Hub, Spoke, wait
 from instep.net.message import Message, Parcel
 
 SECRET = b"s" * 32
@@ -35,9 +35,13 @@ def dial(hub, name, secret=SECRET):
     return spoke, inbox, thread
 
 
+def receive(hub, seconds):
+    return hub.take(wait(hub.sources, seconds))
+
+
 def collect(hub, count):
     arrived = []
-    wait_until(lambda: arrived.extend(hub.receive(0.1)) or len(arrived) >= count)
+    wait_until(lambda: arrived.extend(receive(hub, 0.1)) or len(arrived) >= count)
     return arrived
 
 
@@ -56,7 +60,7 @@ def test_messages_keep_their_order_and_large_parcels_arrive_whole(hub):
 def test_without_the_secret_nothing_gets_in(hub):
     stranger, _, thread = dial(hub, "stranger", b"x" * 32)
     stranger.send(Note(1))
-    wait_until(lambda: hub.receive(0.05) == [] and not thread.is_alive())
+    wait_until(lambda: receive(hub, 0.05) == [] and not thread.is_alive())
     dial(hub, "friend")[0].send(Note(2))
     assert collect(hub, 1) == [("friend", Note(2))]
 

@@ -15,7 +15,7 @@ from instep.compute.batches import Batches
 from instep.job import plan_of
 from instep.plan import Progress, Spec
 from instep.state import codec, snapshot, weights
-from instep.state.checkpoints import Checkpoint
+from instep.state.checkpoints import Checkpoint, Origin
 from instep.state.folder import RunFolder, read_records
 
 BASE = torch.arange(24.0).view(2, 3, 4)
@@ -83,27 +83,24 @@ def test_fp32_optimizer_state_of_bf16_weights_is_not_rounded_by_a_snapshot():
     assert torch.equal(joiner.optimizer.state[joiner.model.bias]["master"], torch.full((3,), 1.001))
 
 
-JOB = {"batch_size": 8, "parameter": {"w": "[3]"}}
+JOB = Origin({"batch_size": 8, "parameter": {"w": "[3]"}}, "cpu")
 
 
 @pytest.fixture
 def folder(tmp_path):
     """A run with lines up to step 7, the last of them cut short, and checkpoints of 4 and 6."""
     folder = RunFolder(tmp_path)
-    folder.begin(JOB, "cpu", 10, pytest.fail)
+    folder.begin(JOB, 10, pytest.fail)
     for step in (2, 4, 6):
-        folder.checkpoints.save(Checkpoint(Progress(step=step), [b"state ", b"%d" % step]))
+        folder.checkpoints.save(Checkpoint(JOB, Progress(step=step), [b"state ", b"%d" % step]))
     folder.metrics.write_text("".join(f'{{"step": {n}}}\n' for n in range(1, 8)) + '{"step": 8')
     yield folder
     folder.close()
 
 
 def test_a_run_goes_on_from_the_newest_of_two_kept_checkpoints(folder):
-    assert folder.begin(JOB, "cpu", 10, pytest.fail).snapshot == [b"state 6"]
-    assert [path.name for path in folder.checkpoints.paths()] == [
-        "step-000000006",
-        "step-000000004",
-    ]
+    assert folder.begin(JOB, 10, pytest.fail).snapshot == [b"state 6"]
+    assert folder.checkpoints.names() == ["step-000000006", "step-000000004"]
     assert [record["step"] for record in read_records(folder.metrics)] == [1, 2, 3, 4, 5, 6]
 
 
@@ -112,32 +109,37 @@ def test_a_run_goes_on_from_the_newest_of_two_kept_checkpoints(folder):
     "damage", [lambda p: p.write_bytes(p.read_bytes()[:-1]), lambda p: p.unlink()]
 )
 def test_a_damaged_checkpoint_is_passed_over_with_a_warning(folder, name, damage):
-    damage(folder.checkpoints.paths()[0] / name)
+    damage(folder.path / "checkpoints/step-000000006" / name)
     warnings = []
-    assert folder.begin(JOB, "cpu", 10, warnings.append).progress.step == 4
+    assert folder.begin(JOB, 10, warnings.append).progress.step == 4
     assert "step-000000006 is damaged" in warnings[0]
 
 
 def test_other_arithmetic_is_allowed_with_a_warning(folder):
     warnings = []
-    folder.begin(JOB, "cuda", 10, warnings.append)
+    assert folder.begin(Origin(JOB.job, "cuda"), 10, warnings.append).progress.mixed
     assert "only within rounding" in warnings[0]
 
 
 def newer_format(folder):
-    path = folder.checkpoints.paths()[0] / "manifest.json"
+    path = folder.path / "checkpoints/step-000000006/manifest.json"
     path.write_text(json.dumps({"format": 2}))
 
 
 def all_damaged(folder):
-    for path in folder.checkpoints.paths():
+    for path in folder.path.glob("checkpoints/*"):
         (path / "state.safetensors").write_bytes(b"")
 
 
 @pytest.mark.parametrize(
     ("change", "job", "steps", "message"),
     [
-        (None, JOB | {"parameter": {"w": "[4]"}}, 10, r"parameter w was \[3\], and is now \[4\]"),
+        (
+            None,
+            Origin(JOB.job | {"parameter": {"w": "[4]"}}, "cpu"),
+            10,
+            r"parameter w was \[3\], and is now \[4\]",
+        ),
         (None, JOB, 5, "at step 6, past the job's 5 steps"),
         (newer_format, JOB, 10, "has format 2.*upgrade"),
         (all_damaged, JOB, 10, "no checkpoint .* is whole"),
@@ -150,7 +152,7 @@ def test_a_folder_that_cannot_be_resumed_is_refused_and_left_alone(
         change(folder)
     before = folder.metrics.read_bytes()
     with pytest.raises(instep.RunError, match=message):
-        folder.begin(job, "cpu", steps, lambda warning: None)
+        folder.begin(job, steps, lambda warning: None)
     assert folder.metrics.read_bytes() == before
 
 
@@ -158,5 +160,5 @@ def test_a_folder_that_cannot_be_resumed_is_refused_and_left_alone(
 def test_someone_elses_files_are_not_overwritten(tmp_path, name):
     (tmp_path / name).write_text("precious")
     with pytest.raises(instep.RunError, match=name):
-        RunFolder(tmp_path).begin(JOB, "cpu", 10, pytest.fail)
+        RunFolder(tmp_path).begin(JOB, 10, pytest.fail)
     assert (tmp_path / name).read_text() == "precious"

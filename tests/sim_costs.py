@@ -1,0 +1,37 @@
+"""What a healthy step costs in the simulator. `benchmarks/scaling.py` uses this too."""
+
+import sys
+
+from simulator import World
+
+STEPS = 3
+
+
+def work_per_step(members, per_host):
+    """All control messages, and the lines of Python that the driver's host runs."""
+    speeds = [0.05 * (1 + number % 7 / 10) for number in range(members)]
+    world = World(speeds[:per_host], micro_batches=4 * members, steps=10**6)
+    for first in range(per_host, members, per_host):
+        world.join(speeds[first : first + per_host])
+    while len(world.steps) < 3 or world.steps[-3]["workers"] < members:
+        world.run(until=world.now + 0.01)
+    handle, lines = world.first.host.handle, 0
+
+    def count(frame, event, argument):
+        nonlocal lines
+        lines += event == "line"
+        return count
+
+    def counting(*arguments):
+        former = sys.gettrace()
+        sys.settrace(count)
+        try:
+            return handle(*arguments)
+        finally:
+            sys.settrace(former)
+
+    world.first.host.handle = counting
+    steps, messages = len(world.steps), world.messages
+    while len(world.steps) < steps + STEPS:
+        world.run(until=world.now + 0.01)
+    return (world.messages - messages) / STEPS, lines / STEPS

@@ -1,0 +1,155 @@
+"""An imitation worker for the simulator.
+
+Its "gradient" is the nested tuple of the micro-batches in it, each with the state that it was
+computed on. That shows what was summed, in which order, and from which weights.
+"""
+
+import copy
+import functools
+from collections import deque
+
+from instep.plan import Progress
+from instep.sync.control import messages as m
+from instep.sync.control.actions import Received
+from instep.sync.control.course import take_result
+from instep.sync.control.tree import Forest, Node
+
+
+def pair(left, right):
+    return left, right
+
+
+def whole_tree(start, stop, leaf=lambda number: number):
+    if stop - start == 1:
+        return leaf(start)
+    middle = start + 2 ** ((stop - start - 1).bit_length() - 1)
+    return whole_tree(start, middle, leaf), whole_tree(middle, stop, leaf)
+
+
+@functools.lru_cache(maxsize=8)
+def right_total(size, state):
+    return whole_tree(0, size, lambda number: (state, number))
+
+
+class Member:
+    def __init__(self, machine, name, cost):
+        self.machine, self.world, self.name, self.cost = machine, machine.world, name, cost
+        self.orders, self.state, self.progress, self.lineage = deque(), 0, Progress(), "initial"
+        self.busy = self.deaf = False
+        self.awaited = self.group = self.embedded = None
+        self.unheard = []
+        self.enter(None)
+
+    def enter(self, round_):
+        self.round, self.queue, self.running, self.total = round_, [], None, None
+        self.forest = round_ and Forest(round_.size(self.world.plan), pair)
+
+    def send(self, message):
+        self.world.post(self, self.machine, lambda: self.machine.tell(Received(self.name, message)))
+
+    def hog_the_interpreter(self, seconds):
+        """Heartbeats go on, but no message is read."""
+        self.deaf = True
+        self.world.later(seconds, self, self._listen)
+
+    def _listen(self):
+        self.deaf, messages, self.unheard = False, self.unheard, []
+        for message in messages:
+            self.receive(message)
+
+    def receive(self, message):
+        if self.deaf:
+            self.unheard.append(message)
+            return
+        if isinstance(message, m.Deal | m.Reduce) and message.round != self.round:
+            self.enter(message.round)
+        match message:
+            case m.Deal(numbers=numbers):
+                self.queue += [n for n in numbers if not self.forest.holds(n)]
+            case m.Recall(numbers=numbers):
+                self.queue = [n for n in self.queue if n not in numbers]
+                self.running = None if self.running in numbers else self.running
+                self.send(m.Recalled(message.round))
+            case m.Regroup():
+                self.group, self.total = message, None
+            case m.Reduce():
+                self.nodes = message.nodes or self.nodes
+                self.world.exchange(self, message.round)
+            case m.Commit():
+                assert self.total is not None, "a commit before this member held the total"
+                self.orders.append((message, self.total))
+                self.enter(None)
+            case m.AwaitState():
+                self.awaited = message.token
+            case m.Export() | m.TakeCheckpoint() | m.Restore(token=None):
+                self.orders.append(message)
+            case m.Restore(token=self.awaited):
+                self.orders.appendleft(message)
+                self.awaited = None
+            case m.Detach():
+                useless = m.Export if self.awaited is None else m.Export | tuple
+                self.orders = deque(o for o in self.orders if not isinstance(o, useless))
+                self.orders.append(message)
+                self.awaited = self.group = None
+                self.enter(None)
+            case m.Ping():
+                self.send(m.Pong())
+        self.work()
+
+    def work(self):
+        while self.orders and not self.busy and self.awaited is None:
+            self.obey(self.orders.popleft())
+        if self.queue and not self.busy and self.awaited is None:
+            round_, number, seconds = self.round, self.queue.pop(0), self.cost(self.world.now)
+            assert round_.step == self.progress.step + round_.trains, "work on stale weights"
+            assert round_.kind is not m.Kind.BACKPROPAGATE or self.embedded == round_.step
+            self.busy = True
+            self.running, self.world.computed = number, self.world.computed + 1
+            self.world.later(seconds, self, lambda: self.finish(round_, number, seconds))
+
+    def obey(self, order):
+        standing = m.Standing(self.machine.profile, copy.copy(self.progress), self.lineage)
+        match order:
+            case (commit, total):
+                self.apply(commit.round, total, commit.lineage)
+            case m.Export(request):
+                digest = f"after {self.progress.step}"
+                self.send(m.Exported(request, standing, digest, pieces=[self.state]))
+            case m.TakeCheckpoint():
+                self.send(m.CheckpointTaken(standing.progress, pieces=[self.state]))
+            case m.Detach():
+                self.send(standing)
+            case m.Restore(_, progress, lineage):
+                self.progress, self.lineage = copy.copy(progress), lineage
+                self.state, self.world.downloads = order.pieces[0], self.world.downloads + 1
+                self.send(m.Restored())
+
+    def finish(self, round_, number, seconds):
+        kept = (self.round, self.running) == (round_, number)
+        if kept and self.world.fails(self.name, round_.step, number):
+            self.queue = []
+            self.send(m.Failed(round_, number, "it broke"))
+        else:
+            if kept:
+                self.forest.add(Node(number, number + 1), (self.state, number))
+            self.send(m.Done(round_, number, seconds, kept))
+        self.busy, self.running = False, None
+        self.work()
+
+    def apply(self, round_, total, lineage):
+        world, progress, record = self.world, self.progress, None
+        assert round_.step <= progress.step + round_.trains, "a step was left out"
+        repeated = round_.kind is m.Kind.EVALUATE and progress.evaluated == round_.step
+        if round_.step == progress.step + round_.trains and not repeated:
+            expected = right_total(round_.size(world.plan), self.state)
+            assert total == expected, "a micro-batch was lost, doubled or from other weights"
+            self.lineage, self.embedded = lineage, round_.step
+            progress.mixed |= round_.kind is m.Kind.ALIGN
+            if round_.ends_step:
+                self.state = hash(total)
+                agreed = world.states.setdefault(round_.step, self.state)
+                assert self.state == agreed, "two members committed different results"
+            if round_.recorded:
+                record = {"loss": 1.0, "grad_norm": 1.0, "weight": 1.0} | world.result(round_)
+                take_result(progress, world.facts, round_, record)
+        self.send(m.Applied(round_, record, {}))
