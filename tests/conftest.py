@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,11 +10,14 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from clusters import Lab
 from hypothesis import settings
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 torch.set_num_threads(1)
+# A shell starts background jobs with SIGINT ignored, and the tested commands would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
@@ -71,3 +75,10 @@ def shell(tmp_path):
     yield shell
     for process in shell.survivors():
         process.kill()
+
+
+@pytest.fixture
+def lab(shell):
+    lab = Lab(shell)
+    yield lab
+    lab.close()
