@@ -63,9 +63,10 @@ class Node:
 
     def start(self, *command, **options):
         enter = "nsenter", "--target", self.pid, "--net", "--mount", "--uts"
+        inherited = {k: v for k, v in os.environ.items() if k != "GLOO_SOCKET_IFNAME"}
         process = subprocess.Popen(
             list(map(str, (*enter, "env", "--chdir", self.shell.folder, *command))),
-            env=os.environ | self.shell.environment | self.environment,
+            env=inherited | self.shell.environment | self.environment,
             stdin=subprocess.DEVNULL,
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options,
         )

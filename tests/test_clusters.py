@@ -246,7 +246,7 @@ class Training:
         assert re.findall("^digest (.*)", output, re.MULTILINE) == [self._digest], output
         assert [step["step"] for step in self.steps()] == list(range(1, STEPS + 1))
         assert (self._shell.folder / "run/model.safetensors").exists()
-        assert "instep1-" not in output
+        assert "instep1-" not in output and "tensors go over the link" not in output
         return output
 
 

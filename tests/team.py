@@ -1,0 +1,128 @@
+"""One run on several hosts, each an `instep` command with a run folder of its own."""
+
+import contextlib
+import functools
+import json
+import signal
+import sys
+
+import psutil
+import safetensors.torch
+from inline import Inline
+from jobs import noisy_job, wait_until
+
+from instep.state.weights import digest
+
+STEPS = 160
+
+# The run crawls until the test removes the file `slow`, and all the more in its second half.
+JOB = f"""
+import os, time
+from jobs import *
+
+def loss(model, batch):
+    if os.path.exists("slow"):
+        time.sleep(0.05 if model[1].num_batches_tracked < {3 * STEPS} else 0.5)
+    return classify(model, batch)
+
+def job(seed=7, samples=94, batch_size=28, small=False):
+    changes = {{"model": small_job().model}} if small else {{}}
+    data = Augmented(points(samples))
+    settings = dict(data=data, seed=seed, batch_size=batch_size, eval_data=points(9), eval_every=40)
+    return noisy_job(loss=loss, steps={STEPS}, **settings, **changes)
+"""
+
+
+@functools.cache
+def undisturbed():
+    return Inline(noisy_job(steps=STEPS), 1).run()
+
+
+class Host:
+    def __init__(self, shell, name, process):
+        self.shell, self.name, self.process = shell, name, process
+        self.folder = shell.folder / name
+
+    def steps(self):
+        return self.shell.records(f"{self.name}/metrics.jsonl")
+
+    def log(self):
+        return "\n".join(r["message"] for r in self.shell.records(f"{self.name}/log.jsonl"))
+
+    def family(self):
+        launcher = psutil.Process(self.process.pid)
+        return [launcher, *launcher.children(recursive=True)]
+
+    def signal_all(self, number):
+        for process in self.family():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def kill(self):
+        self.signal_all(signal.SIGKILL)
+        self.process.communicate()
+
+    def until(self, condition):
+        def check():
+            assert self.process.poll() is None, "\n".join(self.process.communicate())
+            return condition()
+
+        return wait_until(check)
+
+    def steps_with(self, workers):
+        """Wait for a step that is yet to be made, in which so many workers do some of the work."""
+        known = len(self.steps())
+
+        def fits(step):
+            busy = [member for member in step["members"].values() if member["samples"]]
+            return step["workers"] == len(busy) == workers
+
+        return self.until(lambda: next(filter(fits, self.steps()[known:]), None))
+
+    def assert_whole(self):
+        """It ends as an undisturbed run would. Returns all that it printed."""
+        process, expected = self.shell.finish(self.process), undisturbed()
+        assert process.out.splitlines()[-1] == f"digest {expected.digest}"
+        model = noisy_job().model()
+        safetensors.torch.load_model(model, self.folder / "model.safetensors")
+        assert digest(model) == expected.digest
+        found = [(r["step"], r["loss"], r["lr"]) for r in self.steps()]
+        assert found == [(n, r["loss"], r["lr"]) for n, r in enumerate(expected.history, 1)]
+        assert [r["samples"] for r in self.steps()] == [28, 28, 28, 10] * (STEPS // 4)
+        evaluations = self.shell.records(f"{self.name}/eval.jsonl")
+        assert [r["step"] for r in evaluations] == list(range(40, STEPS + 1, 40))
+        return process.out + process.err
+
+
+class Team:
+    def __init__(self, shell, faults=""):
+        """`faults` is code that every worker runs as it loads the job."""
+        self.shell = shell
+        shell.write("job.py", JOB + faults)
+        shell.write("slow", "")
+
+    def train(self, name, *options, node=None):
+        host = self._start(name, node, "train", "job.py", *options)
+        host.until((host.folder / "ticket").exists)
+        return host
+
+    def join(self, name, through, *options, node=None):
+        ticket = through if isinstance(through, str) else through.folder / "ticket"
+        return self._start(name, node, "join", ticket, "job.py", *options)
+
+    def status(self, run):
+        return json.loads(self.shell.finish(self.shell.start("status", run, "--json")).out)
+
+    def hurry(self):
+        (self.shell.folder / "slow").unlink()
+
+    def finish(self, *hosts):
+        self.hurry()
+        return [host.assert_whole() for host in hosts]
+
+    def _start(self, name, node, *arguments):
+        workers = () if "--workers" in arguments else ("--workers", 1)
+        arguments = *arguments, *workers, "--out", name
+        if node is None:
+            return Host(self.shell, name, self.shell.start(*arguments))
+        return Host(self.shell, name, node.start(sys.executable, "-m", "instep", *arguments))
