@@ -1,7 +1,8 @@
 """A workload on DistributedDataParallel, tuned: one all-reduce per step, overlapped with the last
 backward pass, and gradients that are views of its buckets. Rank 0 prints when each step ended.
 
-Usage: ddp.py WORKLOAD STEPS LOADERS STORE_FILE, with RANK and WORLD_SIZE set.
+Usage: ddp.py WORKLOAD STEPS FETCH STORE_FILE, with RANK and WORLD_SIZE set. FETCH is `samples` for
+an ordinary DataLoader, or `batches` to index the tensors once per batch, as instep does.
 """
 
 import contextlib
@@ -15,10 +16,10 @@ import torch
 import torch.distributed as dist
 import workloads
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 
-def main(workload: str, steps: int, loaders: int, store: str) -> None:
+def main(workload: str, steps: int, fetch: str, store: str) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
@@ -27,13 +28,11 @@ def main(workload: str, steps: int, loaders: int, store: str) -> None:
     model = DistributedDataParallel(job.model(), gradient_as_bucket_view=True)
     optimizer = job.optimizer(model)
     sampler = DistributedSampler(job.data)
-    loader = DataLoader(
-        job.data,
-        job.micro_batch_size,
-        sampler=sampler,
-        num_workers=loaders,
-        persistent_workers=loaders > 0,
-    )
+    if fetch == "samples":
+        loader = DataLoader(job.data, job.micro_batch_size, sampler=sampler)
+    else:
+        indices = BatchSampler(sampler, job.micro_batch_size, drop_last=False)
+        loader = DataLoader(job.data, batch_size=None, sampler=indices)
 
     def all_batches():
         for epoch in itertools.count():
@@ -55,4 +54,4 @@ def main(workload: str, steps: int, loaders: int, store: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3], sys.argv[4])

@@ -9,11 +9,12 @@ from pathlib import Path
 from instep.launch.machine import worker_environment
 
 HERE = Path(__file__).parent
+INSTEP = (sys.executable, "-m", "instep")
 
 
 def start_instep(workload: str, steps: int, workers: int, out: Path) -> subprocess.Popen[str]:
     """With all defaults: exactness, prefetching, the run folder and TensorBoard are on."""
-    command = [sys.executable, "-m", "instep", "train", str(HERE / "workloads.py")]
+    command = [*INSTEP, "train", str(HERE / "workloads.py")]
     command += ["--set", f"workload={workload}", "--set", f"steps={steps}"]
     command += ["--workers", str(workers), "--out", str(out)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -28,7 +29,8 @@ def output_of(process: subprocess.Popen[str]) -> str:
 
 def records_in(out: Path) -> list[dict]:
     path = out / "metrics.jsonl"
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]  # The last may be half written.
 
 
 def step_ends_of_instep(workload: str, steps: int, workers: int, folder: Path) -> list[float]:
@@ -37,9 +39,9 @@ def step_ends_of_instep(workload: str, steps: int, workers: int, folder: Path) -
 
 
 def step_ends_of_ddp(
-    workload: str, steps: int, workers: int, folder: Path, loaders: int
+    workload: str, steps: int, workers: int, folder: Path, fetch: str
 ) -> list[float]:
-    command = [sys.executable, str(HERE / "ddp.py"), workload, str(steps), str(loaders)]
+    command = [sys.executable, str(HERE / "ddp.py"), workload, str(steps), fetch]
     environment = os.environ | worker_environment(threads=1)  # The allocator's tuning, too.
     processes = [
         subprocess.Popen(

@@ -22,13 +22,13 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "reference": Workload(workers=2, batch_size=1024, steps=220, warm_up=20, target=0.9),
-    "uneven": Workload(workers=4, batch_size=512, steps=30, warm_up=5, target=2.5),
+    "reference": Workload(workers=2, batch_size=1024, steps=120, warm_up=20, target=0.9),
+    "uneven": Workload(workers=4, batch_size=512, steps=20, warm_up=5, target=2.5),
 }
 SYSTEMS = {
     "instep": step_ends_of_instep,
-    "DDP, loading in the loop": functools.partial(step_ends_of_ddp, loaders=0),
-    "DDP, one loader process": functools.partial(step_ends_of_ddp, loaders=1),
+    "DDP, fetching samples": functools.partial(step_ends_of_ddp, fetch="samples"),
+    "DDP, fetching batches": functools.partial(step_ends_of_ddp, fetch="batches"),
 }
 
 

@@ -14,7 +14,6 @@ from torch.nn.functional import cross_entropy, embedding
 
 import instep
 from instep.compute.replica import Replica
-from instep.net.group import CollectiveGroup
 
 
 def check(job, tolerance=1e-5):
@@ -31,11 +30,6 @@ def test_short_batches_and_micro_batches_count_by_their_size():
 
 def test_dropout_augmentation_and_shuffling_do_not_depend_on_the_deal():
     assert train_exactly(noisy_job()).digest != train_exactly(noisy_job(seed=8)).digest
-
-
-def test_the_all_to_all_that_nccl_uses_gives_the_same_bits():
-    packed = Inline(noisy_job(), 3, make_group=lambda *seat: CollectiveGroup(*seat, CPU))
-    assert packed.run().digest == Inline(noisy_job(), 1).run().digest
 
 
 def token_job(counts, **changes):

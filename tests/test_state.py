@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from inline import CPU, Inline
 from jobs import small_job
+from torch.utils.data import Subset, TensorDataset
 
 import instep
 from instep.compute.batches import Batches
@@ -55,6 +56,21 @@ def test_odd_tensors_survive_the_way_from_a_loader():
     job = small_job(collate=lambda samples: TENSORS)
     batches = Batches(job, plan_of(job))
     assert_identical(batches.unpack(batches.make(Spec("train", 1, 0)), CPU), TENSORS)
+
+
+def test_rows_of_tensors_are_gathered_as_a_loader_would_make_them():
+    pictures = torch.randn(9, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    whole = TensorDataset(pictures, torch.arange(9), torch.randn(4, 9).T.bfloat16())
+    for data in whole, Subset(Subset(whole, [8, 1, 3, 0, 6]), range(1, 5)):
+        job, spec = small_job(data=data, shuffle=True), Spec("train", 1, 0)
+        batches = Batches(job, plan_of(job))
+        assert not batches.needs_loading(spec)
+        gathered, loaded = batches.gather(spec, CPU), batches.unpack(batches.make(spec), CPU)
+        assert_identical(dict(enumerate(gathered)), dict(enumerate(loaded)))
+        assert [t.stride() for t in gathered] == [t.stride() for t in loaded]
+    for data in type("Own", (TensorDataset,), {})(pictures), Subset(whole, [0, -1]):
+        job = small_job(data=data)
+        assert Batches(job, plan_of(job)).needs_loading(spec)
 
 
 def test_odd_tensors_survive_the_model_file():

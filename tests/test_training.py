@@ -109,9 +109,9 @@ def test_kills_in_forward_and_after_backward_in_the_last_step_change_nothing(tmp
 
 def test_kills_in_the_exchange_and_in_the_update_change_nothing(tmp_path):
     def optimizer(model):
-        from instep.net.group import Group
+        from instep.net.shared import SharedGroup
 
-        swap, swaps = Group.swap, []
+        swap, swaps = SharedGroup.swap, []
 
         def dying_swap(*arguments):
             swaps.append(1)
@@ -123,7 +123,7 @@ def test_kills_in_the_exchange_and_in_the_update_change_nothing(tmp_path):
             if worker_name() == "w2" and optimizer.state[model[0].weight]["step"] == 6:
                 die()
 
-        Group.swap = dying_swap
+        SharedGroup.swap = dying_swap
         adam = noisy_job().optimizer(model)
         adam.register_step_post_hook(dying_update)
         return adam

@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from instep.compute.buffers import raw_bytes
 from instep.compute.seeding import seed_generators
@@ -19,6 +19,7 @@ from instep.job import Job
 from instep.plan import Plan, Spec
 
 _CPU = torch.device("cpu")
+_LARGEST_TABLE = 2**30  # Bytes.
 
 
 class LoadError(Exception):
@@ -35,6 +36,14 @@ class Batches:
         # A forked loader has these classes at the same addresses. Naming them by address also
         # covers those that cannot be imported: a notebook's, or a function's own.
         self._classes = _all_classes()
+        self._tables = {
+            split: None if job.collate else _table_of(data)
+            for split, data in (("train", job.data), ("eval", job.eval_data))
+        }
+
+    def needs_loading(self, spec: Spec) -> bool:
+        """Rows of tensors are gathered in less time than it takes to hear from a loader."""
+        return self._tables[spec.split] is None
 
     def make(self, spec: Spec, indices: list[int] | None = None) -> bytes:
         """The packed batch of `spec`, or of some of its samples."""
@@ -58,6 +67,15 @@ class Batches:
             if isinstance(doing, int):
                 doing = f"loading {data_name(spec)}[{doing}]"
             raise LoadError(f"While {doing}:\n{describe(error)}") from error
+
+    def gather(self, spec: Spec, device: torch.device) -> list[Tensor]:
+        """A batch that needs no loading, as `default_collate` would make it."""
+        table = self._tables[spec.split]
+        assert table is not None
+        tensors, rows = table
+        indices = torch.tensor(self._plan.indices(spec))
+        indices = indices if rows is None else rows[indices]
+        return [t.index_select(0, indices).contiguous().to(device) for t in tensors]
 
     def unpack(self, packed: bytes, device: torch.device) -> Any:
         """A fresh copy of the batch, with every tensor in it on `device`."""
@@ -109,6 +127,23 @@ class _Unpacker(pickle.Unpickler):
             _memory(tensor)[:] = self._view[offset : offset + tensor.nbytes]
             self._tensors[number] = tensor.to(self._device).requires_grad_(requires_grad)
         return self._tensors[number]
+
+
+def _table_of(data: Any) -> tuple[tuple[Tensor, ...], Tensor | None] | None:
+    """A `TensorDataset`'s tensors, and which of their rows a `Subset` of it has."""
+    if type(data) is Subset and (inner := _table_of(data.dataset)):
+        rows, size = torch.as_tensor(data.indices), len(data.dataset)  # type: ignore[arg-type]
+        if rows.dtype == torch.int64 and rows.dim() == 1 and ((rows >= 0) & (rows < size)).all():
+            return inner[0], rows if inner[1] is None else inner[1][rows]
+    elif type(data) is TensorDataset and all(map(_is_in_memory, data.tensors)):
+        return data.tensors, None
+    return None
+
+
+def _is_in_memory(tensor: Any) -> bool:
+    """A tensor that is too large may be a mapped file, whose rows are worth reading ahead."""
+    plain = type(tensor) is Tensor and tensor.is_cpu and _is_plain(tensor)
+    return plain and not tensor.requires_grad and tensor.nbytes <= _LARGEST_TABLE
 
 
 def _is_plain(tensor: Tensor) -> bool:

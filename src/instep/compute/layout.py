@@ -1,6 +1,5 @@
 """The parameters that are trained, and where their gradients lie in flat vectors."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,10 +11,11 @@ from instep.compute.tally import Tally
 from instep.errors import JobError
 
 ALIGNMENT = 16  # Elements. Every gradient and every slice starts on a cache line.
+_LARGE = 2**19  # Elements. Such a gradient is a vector by itself, and is sent without a copy.
 
 
 class _Place(NamedTuple):
-    dtype: torch.dtype
+    vector: int
     offset: int
     strides: tuple[int, ...]  # The parameter's own, as autograd gives them to its gradient.
 
@@ -38,17 +38,28 @@ class Layout:
         }
         sparse = _sparse_only(model)
         self._places: dict[int, _Place] = {}
-        self.sizes: dict[torch.dtype, int] = defaultdict(int)
+        self._vectors: list[tuple[torch.dtype, int]] = []  # Each with its length.
+        self._large: set[int] = set()
+        of_small: dict[torch.dtype, int] = {}
         for number, parameter in enumerate(self.parameters):
-            if id(parameter) not in sparse:
-                dtype = summing_dtype(parameter.dtype)
-                strides = torch.empty_like(parameter, device="meta").stride()
-                self._places[number] = _Place(dtype, self.sizes[dtype], strides)
-                self.sizes[dtype] += -(-parameter.numel() // ALIGNMENT) * ALIGNMENT
+            if id(parameter) in sparse:
+                continue
+            dtype, size = summing_dtype(parameter.dtype), parameter.numel()
+            vector = len(self._vectors)
+            if size >= _LARGE:
+                self._large.add(number)
+            else:
+                vector, size = of_small.setdefault(dtype, vector), -(-size // ALIGNMENT) * ALIGNMENT
+            if vector == len(self._vectors):
+                self._vectors.append((dtype, 0))
+            offset = self._vectors[vector][1]
+            self._vectors[vector] = dtype, offset + size
+            strides = torch.empty_like(parameter, device="meta").stride()
+            self._places[number] = _Place(vector, offset, strides)
 
     @property
     def nbytes(self) -> int:
-        return sum(size * dtype.itemsize for dtype, size in self.sizes.items())
+        return sum(size * dtype.itemsize for dtype, size in self._vectors)
 
     def collect(self, factor: float) -> Tally:
         """Take the gradients off the parameters, times `factor`, in at least fp32."""
@@ -84,12 +95,21 @@ class Layout:
         return {name: parameter._version for name, parameter in self._all.items()}
 
     def blank(self, device: torch.device) -> list[Tensor]:
-        return [torch.empty(n, dtype=dtype, device=device) for dtype, n in self.sizes.items()]
+        return [torch.empty(n, dtype=dtype, device=device) for dtype, n in self._vectors]
 
     def flatten(self, dense: dict[int, Tensor], device: torch.device) -> list[Tensor]:
-        """A copy of the gradients, as one vector per type. The padding is left unwritten."""
-        flats = self.blank(device)
-        for number, view in self.views(flats, self._places).items():
+        """The gradients as vectors, which may share their memory. Padding is left unwritten."""
+        ready = {
+            self._places[number].vector: dense[number].as_strided((dense[number].numel(),), (1,))
+            for number in self._large & dense.keys()
+            if dense[number].stride() == self._places[number].strides
+        }
+        flats = [
+            ready[vector] if vector in ready else torch.empty(n, dtype=dtype, device=device)
+            for vector, (dtype, n) in enumerate(self._vectors)
+        ]
+        copied = [number for number, place in self._places.items() if place.vector not in ready]
+        for number, view in self.views(flats, copied).items():
             if number in dense:
                 view.copy_(dense[number])
             else:
@@ -98,13 +118,10 @@ class Layout:
         return flats
 
     def views(self, flats: list[Tensor], numbers: Iterable[int]) -> dict[int, Tensor]:
-        by_dtype = {flat.dtype: flat for flat in flats}
         views = {}
         for number in numbers:
-            dtype, offset, strides = self._places[number]
-            views[number] = by_dtype[dtype].as_strided(
-                self.parameters[number].shape, strides, offset
-            )
+            vector, offset, strides = self._places[number]
+            views[number] = flats[vector].as_strided(self.parameters[number].shape, strides, offset)
         return views
 
 

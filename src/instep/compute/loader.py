@@ -13,7 +13,7 @@ import tempfile
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import islice, takewhile
 from typing import IO, Any, NoReturn
 
 import msgspec
@@ -55,6 +55,7 @@ class Loader:
     def expect(self, specs: Iterable[Spec]) -> None:
         """Say which specs come next, soonest first. A wrong guess costs only its loading."""
         depth = _AHEAD * len(self._processes)
+        specs = takewhile(self._batches.needs_loading, specs)
         upcoming = list(islice((s for s in specs if s not in self._kept), depth + 1))
         unexpected = [spec for spec in self._ready if spec not in upcoming]
         for spec in unexpected[: max(0, len(unexpected) - depth)]:
@@ -65,6 +66,8 @@ class Loader:
 
     def load(self, spec: Spec, keep: bool = False) -> Any:
         """With `keep`, loading it again before `forget` costs only a copy."""
+        if not self._batches.needs_loading(spec):
+            return self._batches.gather(spec, self._device)
         packed = self._kept.get(spec)
         if packed is None:
             packed = self._fetch(spec) if self._processes else self._batches.make(spec)

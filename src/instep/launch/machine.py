@@ -8,7 +8,11 @@ import sys
 from pathlib import Path
 
 # glibc otherwise returns each freed gradient to the kernel, and faults it in again a moment later.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "MALLOC_TOP_PAD_": str(2**26),  # Keeps the heaps of threads too.
+}
 
 
 def count_gpus() -> int:

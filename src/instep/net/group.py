@@ -172,13 +172,13 @@ class LinkGroup:
             self._changed.notify()
 
     def swap(self, sends: Transfers, receives: Transfers) -> None:
-        outgoing = _by_rank(sends)
+        outgoing = by_rank(sends)
         audiences: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for rank, tensors in outgoing.items():  # What several get crosses each link once.
             audiences[tuple(map(id, tensors))].append(rank)
         for ranks in audiences.values():
             self._post(ranks, b"".join(t.cpu().numpy().data for t in map(_raw, outgoing[ranks[0]])))
-        for rank, tensors in _by_rank(receives).items():
+        for rank, tensors in by_rank(receives).items():
             data = torch.frombuffer(bytearray().join(self._next(rank)), dtype=torch.uint8)
             for target, part in zip(tensors, data.split([t.nbytes for t in tensors]), strict=True):
                 _raw(target).copy_(part)
@@ -197,7 +197,7 @@ class LinkGroup:
             return self._inbox[rank].popleft()
 
 
-def _by_rank(transfers: Transfers) -> dict[int, list[Tensor]]:
+def by_rank(transfers: Transfers) -> dict[int, list[Tensor]]:
     tensors = defaultdict(list)
     for rank, tensor in transfers:
         if tensor.numel():

@@ -46,17 +46,11 @@ def exchange(
     peers = [rank for rank in range(seat.size) if rank != seat.rank]
     senders = sorted({rank for _, rank in nodes} - {seat.rank})
     flats = {n: seat.layout.flatten(t.dense, seat.device) for n, t in mine.items() if gradients}
-    # The copy of the first node becomes the total, once its other slices have been sent.
-    total = next(iter(flats.values()), None) or (
-        seat.layout.blank(seat.device) if gradients else []
-    )
+    total = seat.layout.blank(seat.device) if gradients else []
     owned = seat.slices(total, seat.rank)
-    parts = {
-        node: seat.slices(flats[node], seat.rank)
-        if node in flats
-        else list(map(torch.empty_like, owned))
-        for node, _ in nodes
-    }
+    parts = {node: seat.slices(flats.get(node, []), seat.rank) for node in mine}
+    for index, node in enumerate(node for node, _ in nodes if node not in mine):
+        parts[node] = list(map(torch.empty_like, owned)) if index else owned
     notes = {seat.rank: _write_notes(mine)} if mine else {}
     lengths = {rank: torch.zeros(1, dtype=torch.int64) for rank in senders}
     seat.group.swap(
@@ -66,7 +60,7 @@ def exchange(
         + list(lengths.items()),
     )
     for index, target in enumerate(owned):
-        _sum_into(target, count, [(node, part[index]) for node, part in parts.items()])
+        _sum_into(target, count, [(node, part[index]) for node, part in parts.items()], set(mine))
     incoming = {rank: torch.empty(int(n), dtype=torch.uint8) for rank, n in lengths.items()}
     seat.group.swap(
         [(peer, tensor) for peer in peers for tensor in (*owned, *notes.values())],
@@ -78,13 +72,19 @@ def exchange(
     return tally
 
 
-def _sum_into(target: Tensor, count: int, parts: list[tuple[Node, Tensor]]) -> None:
+def _sum_into(
+    target: Tensor, count: int, parts: list[tuple[Node, Tensor]], kept: set[Node]
+) -> None:
+    """The parts of the `kept` nodes are not written to. `target` may be one of the others."""
+    read_only = {id(part) for node, part in parts if node in kept}
+
     def add(left: Tensor, right: Tensor) -> Tensor:
         # Addition commutes to the last bit, so the sum may land in whichever spares a copy.
-        return right.add_(left) if right.data_ptr() == target.data_ptr() else left.add_(right)
+        if right is target or id(left) in read_only:
+            left, right = right, left
+        return left + right if id(left) in read_only else left.add_(right)
 
-    root = fold(count, parts, add)
-    if root.data_ptr() != target.data_ptr():
+    if (root := fold(count, parts, add)) is not target:
         target.copy_(root)
 
 

@@ -11,8 +11,9 @@ import torch
 from instep.compute.layout import Layout
 from instep.compute.tally import Tally
 from instep.events import sendable
-from instep.net.group import CollectiveGroup, Group, LinkGroup, Rendezvous, Swapper
+from instep.net.group import CollectiveGroup, LinkGroup, Rendezvous, Swapper
 from instep.net.message import Message
+from instep.net.shared import SharedGroup
 from instep.sync.control.messages import Broken, Publish, Regroup, Round, Tensors
 from instep.sync.control.tree import Node
 from instep.sync.exchange import Seat, exchange
@@ -91,7 +92,7 @@ class Exchanger(threading.Thread):
         if self._regroup.transport == "nccl":
             group = CollectiveGroup(self._store, self._rank, size, self._device)
         elif self._regroup.transport == "gloo":
-            group = Group(self._store, self._rank, size)
+            group = SharedGroup(self._store, self._rank, size)
         return Seat(group, self._rank, size, self._layout, self._device)
 
     def _serve(self, seat: Seat | None) -> bool:

@@ -90,7 +90,9 @@ class Office:
             base = max(self._waiting.values(), key=lambda standing: standing.progress.mark)
             if base.progress.step < self._furthest:
                 note = f"no worker has the state of step {self._furthest} any more"
-                self._emit(Log("WARNING", f"{note}: the run goes back to step {base.progress.step}"))
+                self._emit(
+                    Log("WARNING", f"{note}: the run goes back to step {base.progress.step}")
+                )
             term = f"{self._name}.{next(self._numbers)}"
             self.driver = Driver(self._setup, base, self._numbers, term, self._act, now)
         for name, standing in self._waiting.items():

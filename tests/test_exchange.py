@@ -1,0 +1,88 @@
+"""Every way that tensors can take gives the bits of one worker, and a plain loop's result."""
+
+import pytest
+import torch
+from inline import CPU, Inline, form_groups, on_threads
+from jobs import small_job
+from plain import assert_same_state, plain_loop
+from torch import nn
+
+from instep.net import shared
+from instep.net.group import CollectiveGroup, Group, LinkGroup
+from instep.net.shared import SharedGroup
+
+
+class Wide(nn.Module):
+    """Large gradients: a plain one, a transposed one, and one that few micro-batches have."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(6, 733), nn.Linear(733, 3)
+        self.plain, self.rare = nn.Linear(733, 733), nn.Linear(733, 733)
+        self.turned = nn.Parameter(torch.randn(733, 733).T / 30)
+
+    def forward(self, inputs):
+        hidden = self.plain(self.first(inputs).tanh()) @ self.turned
+        return self.last(self.rare(hidden) if inputs[0, 0] > 0.5 else hidden)
+
+
+def job():
+    return small_job(model=Wide, micro_batch_size=2, steps=3)
+
+
+@pytest.fixture(scope="module")
+def alone():
+    result = Inline(job(), 1).run()
+    assert_same_state(result.model, plain_loop(job()).model, 1e-4)
+    return result.digest
+
+
+def linked():
+    groups = {}
+
+    def make(store, rank, size):
+        def post(ranks, data):
+            for other in ranks:
+                groups[other].deliver(rank, [memoryview(data)])
+
+        groups[rank] = LinkGroup(post)
+        return groups[rank]
+
+    return make
+
+
+WAYS = {
+    "gloo": Group,
+    "shared memory": SharedGroup,
+    "the all-to-all that NCCL uses": lambda *seat: CollectiveGroup(*seat, CPU),
+    "link": linked(),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_transport_gives_the_same_bits(alone, way):
+    assert Inline(job(), 3, make_group=WAYS[way]).run().digest == alone
+
+
+def test_what_is_too_large_for_shared_memory_goes_through_gloo(alone, monkeypatch):
+    monkeypatch.setattr(shared, "_MOST_BYTES", 9 * 2**20)
+    assert Inline(job(), 3).run().digest == alone
+
+
+def test_only_members_that_can_open_each_others_memory_share_it(monkeypatch):
+    open_boards, refusals = shared._open_boards, iter([True])
+    monkeypatch.setattr(
+        shared, "_open_boards", lambda *card: [] if next(refusals, False) else open_boards(*card)
+    )
+    groups = form_groups(3)
+    assert sorted(len(group.neighbours) for group in groups) == [1, 1, 2]
+
+    def pass_round(rank):
+        received = {peer: torch.empty(5) for peer in range(3) if peer != rank}
+        for turn in range(50):
+            mine = torch.full((5,), 10.0 * turn + rank)
+            groups[rank].swap([(peer, mine) for peer in received], list(received.items()))
+            assert all((tensor == 10 * turn + peer).all() for peer, tensor in received.items())
+        groups[rank].close()
+
+    on_threads(pass_round, 3)
