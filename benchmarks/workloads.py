@@ -1,8 +1,11 @@
 """The benchmarks' jobs. DDP's script reads the same `Job`, so both sides do the same work."""
 
+import contextlib
+import dataclasses
 import os
 import random
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,8 +19,19 @@ from instep.recipes import fashion_mnist
 SLEEPS = (0.02, 0.02, 0.02, 0.08)  # Seconds per micro-batch, by worker.
 
 
-def job(workload: str, steps: int) -> instep.Job:
-    return {"reference": reference, "uneven": uneven, "noisy": noisy}[workload](steps)
+def job(workload: str, steps: int, pace: str | None = None) -> instep.Job:
+    """While the file `pace` exists, each micro-batch also sleeps for the seconds that it holds."""
+    workloads = {"reference": reference, "uneven": uneven, "sleepy": sleepy, "noisy": noisy}
+    plain = workloads[workload](steps)
+    if pace is None:
+        return plain
+
+    def loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+        with contextlib.suppress(FileNotFoundError):
+            time.sleep(float(Path(pace).read_text()))
+        return plain.loss(model, batch)
+
+    return dataclasses.replace(plain, loss=loss)
 
 
 def reference(steps: int) -> instep.Job:
@@ -34,11 +48,16 @@ def reference(steps: int) -> instep.Job:
 
 
 def uneven(steps: int) -> instep.Job:
-    """A small model on 32 micro-batches of 16, each with a sleep that depends on the worker."""
+    """`sleepy`, with a sleep that depends on the worker."""
     rank = int(os.environ.get("RANK") or os.environ["INSTEP_WORKER"].removeprefix("w"))
+    return sleepy(steps, SLEEPS[rank])
+
+
+def sleepy(steps: int, seconds: float = 0.02) -> instep.Job:
+    """A small model on 32 micro-batches of 16, each with a sleep that stands for compute."""
 
     def loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
-        time.sleep(SLEEPS[rank])
+        time.sleep(seconds)
         return cross_entropy(model(batch[0]), batch[1])
 
     return instep.Job(
@@ -97,7 +116,5 @@ def _mlp(*widths: int) -> nn.Module:
 def _fashion(multiple_of: int) -> TensorDataset:
     """The training set, cut to whole batches so that every step is the same work."""
     data = fashion_mnist.job(data=os.environ.get("FASHION_MNIST")).data
-    pictures, labels = zip(
-        *(data[i] for i in range(len(data) // multiple_of * multiple_of)), strict=True
-    )
-    return TensorDataset(torch.stack(pictures).flatten(1), torch.stack(labels))
+    pictures, labels = data[: len(data) // multiple_of * multiple_of]  # One slice loads fastest.
+    return TensorDataset(pictures.view(len(labels), -1), labels)

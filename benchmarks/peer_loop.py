@@ -1,0 +1,29 @@
+"""What the peers' training loops share."""
+
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+import instep
+
+
+def endless_micro_batches(job: instep.Job, seed: int) -> Iterator[list[torch.Tensor]]:
+    generator = torch.Generator().manual_seed(seed)
+    loader = DataLoader(job.data, job.micro_batch_size, shuffle=True, generator=generator)
+    while True:
+        yield from loader
+
+
+class StepLog:
+    """The keys of instep's `metrics.jsonl` that a pause is measured from."""
+
+    def __init__(self, out: Path) -> None:
+        out.mkdir(exist_ok=True)
+        self._file = (out / "metrics.jsonl").open("a", buffering=1)
+
+    def write(self, step: int, workers: int) -> None:
+        self._file.write(json.dumps({"step": step, "time": time.time(), "workers": workers}) + "\n")

@@ -1,0 +1,70 @@
+"""One run with dropout, augmentation and BatchNorm through random faults, and its verdict."""
+
+import random
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from cluster import Cluster
+from havoc import Havoc, deal_faults
+from hosts import Host, scratch
+from safetensors.numpy import load_file
+
+_STEPS_PER_FAULT, _STEPS_TO_SPARE = 6, 100
+_BRISK, _SLOW = 0.03, 0.3  # Seconds of sleep per micro-batch.
+
+
+def soak(faults: int, seed: int) -> None:
+    """Exits with a message if the run differs from an undisturbed one."""
+    steps, generator = faults * _STEPS_PER_FAULT + _STEPS_TO_SPARE, random.Random(seed)
+    with scratch() as folder:
+        began = time.monotonic()
+        (folder / "undisturbed").mkdir()
+        undisturbed = Cluster(folder / "undisturbed", "noisy", steps).train(workers=2)
+        digest = undisturbed.digest(patience=steps)
+
+        cluster = Cluster(folder, "noisy", steps)
+        cluster.pace(_SLOW)
+        with (folder / "faults.log").open("w", buffering=1) as diary:
+            havoc = Havoc(cluster, generator, diary)
+            for number, kind in enumerate(deal_faults(faults, generator), 1):
+                # The run must outlast the faults, however long this machine takes over them.
+                cluster.pace(_SLOW if havoc.step > number * _STEPS_PER_FAULT else _BRISK)
+                havoc.strike(kind)
+                if number % 10 == 0:
+                    print(f"{number} faults by step {havoc.step} of {steps}", flush=True)
+            survivors = havoc.calm()
+        cluster.pace(0)
+        for host in survivors:
+            _check(host, undisturbed, digest, patience=steps)
+        _report(havoc.counts, seed, time.monotonic() - began)
+        samples = sum(record["samples"] for record in undisturbed.records())
+        print(
+            f"each of {len(survivors)} surviving hosts has the undisturbed run's model, and its "
+            f"{steps} steps once each, with their losses and all {samples:,} samples"
+        )
+        print(f"digest {digest}", flush=True)
+
+
+def _check(host: Host, undisturbed: Host, digest: str, patience: float) -> None:
+    if host.digest(patience) != digest:
+        sys.exit(f"{host.folder} ended with another digest")
+    if _weights(host.folder) != _weights(undisturbed.folder):
+        sys.exit(f"{host.folder} holds another model")
+    if _steps(host) != _steps(undisturbed):
+        sys.exit(f"{host.folder} has other steps, samples or losses than {undisturbed.folder}")
+
+
+def _weights(folder: Path) -> dict[str, bytes]:
+    return {name: a.tobytes() for name, a in load_file(folder / "model.safetensors").items()}
+
+
+def _steps(host: Host) -> list[tuple[int, int, float]]:
+    return [(record["step"], record["samples"], record["loss"]) for record in host.records()]
+
+
+def _report(counts: Counter[str], seed: int, seconds: float) -> None:
+    print(f"{counts.total()} faults with seed {seed}, in {seconds:.0f} s")
+    for kind, count in sorted(counts.items()):
+        print(f"  {count:4} {kind}")

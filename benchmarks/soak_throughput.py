@@ -1,0 +1,81 @@
+"""Useful throughput while the oldest worker gets SIGKILL every 10 s and its launcher replaces it.
+
+The samples committed from the first kill until 10 s after the last are compared with what the live
+workers would have done: the rate of an undisturbed run with all workers, or, from each kill to the
+start of the first step that has the replacement as a member, that of one with a worker fewer.
+"""
+
+import itertools
+import signal
+import time
+
+from cluster import Cluster
+from hosts import Host, scratch, send, wait_for
+
+WORKERS = {"sleepy": 4, "reference": 2}
+INTERVAL, TARGET = 10.0, 0.9
+_ENDLESS, _WARM_UP = 10**6, 20  # Steps.
+
+
+def measure(workload: str, kills: int) -> bool:
+    workers = WORKERS[workload]
+    full, reduced = (_undisturbed_rate(workload, count) for count in (workers, workers - 1))
+    with scratch() as folder:
+        host = _start_warm(Cluster(folder, workload, _ENDLESS), workers)
+        struck = dict(_kill_and_wait(host, workers) for _ in range(kills))
+        records = host.records()
+    start = max(record["time"] for record in records if record["time"] <= min(struck.values()))
+    records = [record for record in records if record["time"] >= start]
+    seconds = records[-1]["time"] - start
+    short = sum(_time_to_replace(name, at, records, workers) for name, at in struck.items())
+    rate = _rate(records)
+    live = (full * (seconds - short) + reduced * short) / seconds
+    print(f"{workload}, {workers} workers: samples/s with {kills} kills in {seconds:.0f} s")
+    print(f"  undisturbed       {full:8,.0f}, and {reduced:,.0f} with a worker fewer")
+    print(f"  the live workers  {live:8,.0f}, with {short / kills:.1f} s to replace one")
+    print(f"  committed         {rate:8,.0f}: {rate / full:.1%} of the undisturbed rate")
+    print(f"  committed / live: {rate / live:.1%}, for a target of {TARGET:.0%}", flush=True)
+    return rate / live >= TARGET
+
+
+def _start_warm(cluster: Cluster, workers: int) -> Host:
+    host = cluster.train(workers)
+    wait_for("the first steps", lambda: len(host.records()) >= _WARM_UP)
+    return host
+
+
+def _undisturbed_rate(workload: str, workers: int) -> float:
+    with scratch() as folder:
+        host = _start_warm(Cluster(folder, workload, _ENDLESS), workers)
+        time.sleep(1.5 * INTERVAL)
+        return _rate(host.records()[_WARM_UP - 1 :])
+
+
+def _rate(records: list[dict]) -> float:
+    return sum(r["samples"] for r in records[1:]) / (records[-1]["time"] - records[0]["time"])
+
+
+def _kill_and_wait(host: Host, workers: int) -> tuple[str, float]:
+    """Returns who was killed, and when. A slow replacement delays the next kill, which might
+    otherwise take the last copy of the state."""
+    name, oldest = min(host.workers().items(), key=lambda item: int(item[0].removeprefix("w")))
+    struck = time.time()
+    send(signal.SIGKILL, [oldest])
+    time.sleep(INTERVAL)
+
+    def all_work() -> bool:
+        members = host.records()[-1]["members"]
+        return name not in members and sum(m["samples"] > 0 for m in members.values()) == workers
+
+    wait_for(f"a replacement for {name}", all_work)
+    return name, struck
+
+
+def _time_to_replace(name: str, struck: float, records: list[dict], workers: int) -> float:
+    return next(
+        max(previous["time"] - struck, 0)
+        for previous, record in itertools.pairwise(records)
+        if record["time"] > struck
+        and name not in record["members"]
+        and record["workers"] == workers
+    )
