@@ -16,7 +16,7 @@ from instep.compute.replica import Replica
 from instep.compute.stopwatch import Stopwatch
 from instep.compute.tally import Tally
 from instep.job import plan_of
-from instep.net.group import Rendezvous
+from instep.net.group import Group, Rendezvous
 from instep.net.shared import SharedGroup
 from instep.plan import Spec
 from instep.state import snapshot
@@ -27,7 +27,11 @@ from instep.sync.exchange import Seat, exchange
 CPU = torch.device("cpu")
 
 
-def form_groups(size, make=SharedGroup):
+def shared_gloo(store, rank, size):
+    return SharedGroup(Group(store, rank, size), rank, size)
+
+
+def form_groups(size, make=shared_gloo):
     stores = []
 
     def publish(key, value):
@@ -44,7 +48,7 @@ def on_threads(function, size):
 
 
 class Inline:
-    def __init__(self, job, workers, seed=0, make_group=SharedGroup):
+    def __init__(self, job, workers, seed=0, make_group=shared_gloo):
         self.job, self.plan, self.random = job, plan_of(job), random.Random(seed)
         self.batches = Batches(job, self.plan)
         self.groups = form_groups(workers, make_group) if workers > 1 else None

@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from inline import CPU, Inline, form_groups, on_threads
+from inline import CPU, Inline, form_groups, on_threads, shared_gloo
 from jobs import small_job
 from plain import assert_same_state, plain_loop
 from torch import nn
 
 from instep.net import shared
 from instep.net.group import CollectiveGroup, Group, LinkGroup
-from instep.net.shared import SharedGroup
 
 
 class Wide(nn.Module):
@@ -41,9 +40,9 @@ def linked():
     groups = {}
 
     def make(store, rank, size):
-        def post(ranks, data):
+        def post(ranks, pieces):
             for other in ranks:
-                groups[other].deliver(rank, [memoryview(data)])
+                groups[other].deliver(rank, [memoryview(b"".join(pieces))])
 
         groups[rank] = LinkGroup(post)
         return groups[rank]
@@ -53,7 +52,7 @@ def linked():
 
 WAYS = {
     "gloo": Group,
-    "shared memory": SharedGroup,
+    "shared memory": shared_gloo,
     "the all-to-all that NCCL uses": lambda *seat: CollectiveGroup(*seat, CPU),
     "link": linked(),
 }

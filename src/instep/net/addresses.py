@@ -2,6 +2,8 @@
 
 import ipaddress
 import os
+import re
+import secrets
 import socket
 import uuid
 from pathlib import Path
@@ -51,6 +53,18 @@ def address_towards(host: str) -> str:
 def interface_of(address: str) -> str:
     interfaces = _interfaces()
     return interfaces.get(address) or interfaces[LOOPBACK]
+
+
+def host_name(suffix: str | None = None) -> str:
+    """A name for a host of a run. It is safe in a terminal, and by default has a random end."""
+    label = re.sub(r"[^\w-]", "", socket.gethostname().partition(".")[0], flags=re.ASCII)
+    return f"{label[:24] or 'host'}-{suffix or secrets.token_hex(3)}"
+
+
+def reachable_at(host: str, port: int, advertised: tuple[str, int] | None) -> tuple[str, ...]:
+    """The addresses to give out for a socket that listens on `host` and `port`."""
+    public = [f"{advertised[0]}:{advertised[1] or port}"] if advertised else []
+    return tuple(dict.fromkeys([*public, *(f"{own}:{port}" for own in own_addresses(host))]))
 
 
 def machine_name() -> str:

@@ -159,8 +159,9 @@ class CollectiveGroup(Group):
 class LinkGroup:
     """Transfers as messages: encrypted, and open to members that take no connections."""
 
-    def __init__(self, post: Callable[[list[int], bytes], None]) -> None:
-        """`post` sends bytes to the members of some ranks, where they reach `deliver`."""
+    def __init__(self, post: Callable[[list[int], list[memoryview]], None]) -> None:
+        """`post` sends bytes to the members of some ranks, where they reach `deliver`. They are
+        the tensors' own, which must not change until every member has ended its swap."""
         self._post = post
         self._inbox: dict[int, deque[Sequence[memoryview]]] = defaultdict(deque)
         self._changed = threading.Condition()
@@ -177,11 +178,9 @@ class LinkGroup:
         for rank, tensors in outgoing.items():  # What several get crosses each link once.
             audiences[tuple(map(id, tensors))].append(rank)
         for ranks in audiences.values():
-            self._post(ranks, b"".join(t.cpu().numpy().data for t in map(_raw, outgoing[ranks[0]])))
+            self._post(ranks, [_raw(t).cpu().numpy().data for t in outgoing[ranks[0]]])
         for rank, tensors in by_rank(receives).items():
-            data = torch.frombuffer(bytearray().join(self._next(rank)), dtype=torch.uint8)
-            for target, part in zip(tensors, data.split([t.nbytes for t in tensors]), strict=True):
-                _raw(target).copy_(part)
+            _scatter(self._next(rank), tensors)
 
     def close(self) -> None:
         """From any thread: it ends a swap that is waiting."""
@@ -203,6 +202,23 @@ def by_rank(transfers: Transfers) -> dict[int, list[Tensor]]:
         if tensor.numel():
             tensors[rank].append(tensor)
     return tensors
+
+
+def _scatter(pieces: Sequence[memoryview], targets: list[Tensor]) -> None:
+    if sum(map(len, pieces)) != sum(target.nbytes for target in targets):
+        raise RuntimeError("a member sent tensors of another size")
+    source = deque(pieces)
+    for target in targets:
+        staged = _raw(target) if target.is_cpu else torch.empty(target.nbytes, dtype=torch.uint8)
+        room = staged.numpy().data
+        while len(room):
+            piece = source.popleft()
+            if len(piece) > len(room):
+                source.appendleft(piece[len(room) :])
+            size = min(len(piece), len(room))
+            room[:size], room = piece[:size], room[size:]
+        if not target.is_cpu:
+            _raw(target).copy_(staged)
 
 
 def _raw(vector: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""A Gloo group whose members on one machine pass their tensors through shared memory.
+"""A group whose members on one machine pass their tensors through shared memory.
 
-Each member writes what it sends into a nameless file, which a kill cannot leave behind, and Gloo
-carries only the offsets. It has two such files and takes them in turn. Neighbours hear from each
-other in every swap, so whoever has ended one swap knows that they have all read the one before.
+Each member writes what it sends into a nameless file, which a kill cannot leave behind, and
+the group that it wraps carries only the offsets. It takes two such files in turn. Neighbours hear
+from each other in every swap, so whoever ends one knows that they have all read the one before.
 """
 
 import contextlib
@@ -10,13 +10,15 @@ import mmap
 import os
 import secrets
 import sys
+import zlib
 
 import torch
 from torch import Tensor
 
-from instep.net.group import Group, Rendezvous, Transfers, by_rank
+from instep.net.addresses import machine_name
+from instep.net.group import Swapper, Transfers, by_rank
 
-_MOST_BYTES = 256 * 2**20  # In a file. Larger swaps go through Gloo, which needs no second copy.
+_MOST_BYTES = 256 * 2**20  # In a file. Larger swaps take the wrapped group, and no more memory.
 _CACHE_LINE = 64
 
 
@@ -34,10 +36,9 @@ class _Board:
         return self._bytes[offset : offset + size]
 
 
-class SharedGroup(Group):
-    def __init__(self, store: Rendezvous, rank: int, size: int) -> None:
-        super().__init__(store, rank, size)
-        self._turn = 0
+class SharedGroup:
+    def __init__(self, group: Swapper, rank: int, size: int) -> None:
+        self._group, self._size, self._turn = group, size, 0
         self._own: list[_Board] = []
         self.neighbours: dict[int, list[_Board]] = {}
         peers, mark = [peer for peer in range(size) if peer != rank], secrets.randbits(63)
@@ -60,7 +61,7 @@ class SharedGroup(Group):
         # A leading zero keeps a note from being empty, and so from being left out.
         told = {p: [0, *(places[id(t)] for t in shared_out.get(p, ()))] for p in self.neighbours}
         heard = {p: torch.tensor([0] * (1 + len(shared_in.get(p, ())))) for p in self.neighbours}
-        super().swap(
+        self._group.swap(
             [(peer, torch.tensor(offsets)) for peer, offsets in told.items()]
             + [(peer, tensor) for peer, tensor in sends if peer not in shared_out],
             list(heard.items()) + [(peer, t) for peer, t in receives if peer not in shared_in],
@@ -74,7 +75,7 @@ class SharedGroup(Group):
         for boards in (self._own, *self.neighbours.values()):
             _close(boards)
         self._own, self.neighbours = [], {}
-        super().close()
+        self._group.close()
 
     def _shared(self, transfers: Transfers) -> dict[int, list[Tensor]]:
         """Sender and receiver decide alike, since they know the same sizes."""
@@ -98,21 +99,26 @@ class SharedGroup(Group):
     def _tell_all(self, peers: list[int], numbers: list[int]) -> dict[int, list[int]]:
         mine = torch.tensor(numbers, dtype=torch.int64)
         theirs = [(peer, torch.empty_like(mine)) for peer in peers]
-        super().swap([(peer, mine) for peer in peers], theirs)
+        self._group.swap([(peer, mine) for peer in peers], theirs)
         return {peer: tensor.tolist() for peer, tensor in theirs}
 
 
+def _label(mark: int) -> str:
+    """Hosts in two network namespaces count as two machines, though they may share a kernel."""
+    return f"instep-{mark}-{zlib.crc32(machine_name().encode())}"
+
+
 def _new_board(mark: int) -> _Board:
-    board = _Board(os.memfd_create(f"instep-{mark}"))
+    board = _Board(os.memfd_create(_label(mark)))
     board.file.truncate(_MOST_BYTES)  # Only the pages that are written take memory.
     return board
 
 
 def _open_boards(pid: int, mark: int, *descriptors: int) -> list[_Board]:
-    """None for a process of another machine, container or user."""
+    """There are none for a process of another machine, container or user."""
     paths = [f"/proc/{pid}/fd/{descriptor}" for descriptor in descriptors]
     with contextlib.suppress(OSError):
-        if all(os.readlink(path).startswith(f"/memfd:instep-{mark} ") for path in paths):
+        if all(os.readlink(path).startswith(f"/memfd:{_label(mark)} ") for path in paths):
             return [_Board(os.open(path, os.O_RDWR)) for path in paths]
     return []
 

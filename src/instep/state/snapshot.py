@@ -23,7 +23,7 @@ def take(replica: Replica) -> bytes:
             "parameters": dict(replica.model.named_parameters()),
             "buffers": replica.buffers.values(),
             "optimizer": replica.optimizer.state_dict(),
-            "scheduler": _scheduler_state(replica),
+            "scheduler": scheduler_state(replica.scheduler),
             "scale": dataclasses.asdict(replica.scale) if replica.scale else None,
         }
     )
@@ -49,7 +49,7 @@ def restore(replica: Replica, data: bytes) -> None:
     elif replica.scheduler is not None:
         for _ in range(behind):
             replica.step_scheduler(after_update=False)
-    _restore_optimizer(replica, state["optimizer"])
+    restore_optimizer(replica.optimizer, state["optimizer"])
     if state["scale"] is not None:
         replica.scale = LossScale(**state["scale"])
 
@@ -82,9 +82,8 @@ def take_on(replica: Replica, theirs: Any) -> bool:
     return differed
 
 
-def _scheduler_state(replica: Replica) -> Any:
+def scheduler_state(scheduler: Any) -> Any:
     """None for a scheduler that cannot be stored. That one is stepped forward on restoring."""
-    scheduler: Any = replica.scheduler
     if not hasattr(scheduler, "state_dict"):
         return None
     state = scheduler.state_dict()
@@ -95,8 +94,7 @@ def _scheduler_state(replica: Replica) -> Any:
     return state
 
 
-def _restore_optimizer(replica: Replica, stored: dict[str, Any]) -> None:
-    optimizer = replica.optimizer
+def restore_optimizer(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> None:
     groups = optimizer.param_groups
     optimizer.load_state_dict(stored)
     # torch makes new groups, and a hand-written scheduler may hold on to the old ones.

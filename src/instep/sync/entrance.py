@@ -1,9 +1,6 @@
 """How a host comes to its run: by beginning it, by a ticket, or as a cluster launcher's rank."""
 
 import os
-import re
-import secrets
-import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -28,8 +25,7 @@ class Entrance:
         self._ticket = reach.ticket
         self.rank = find_rank(os.environ) if training and not (reach.ticket or reach.ray) else None
         self.founder = reach.ticket is None and (self.rank is None or self.rank.rank == 0)
-        label = re.sub(r"[^\w-]", "", socket.gethostname().partition(".")[0], flags=re.ASCII)
-        self.name = f"{label[:24] or 'host'}-{secrets.token_hex(3)}"
+        self.name = addresses.host_name()
         self.threads, self.timeout = options.threads or 1, options.timeout or DEFAULT_TIMEOUT
         self._bind = (self.rank.address() if self.rank else addresses.LOOPBACK, 0)
         self.inquiry: Inquiry | None = None
@@ -63,13 +59,11 @@ class Entrance:
     def open(self, ticket: Ticket) -> tuple[Network, Peer]:
         network = Network(ticket.secret, BetweenHosts, self.timeout)
         self._cleanup.callback(network.close)
-        own: list[str] = []
+        own: tuple[str, ...] = ()
         if self._listens:
             port = network.listen("{}:{}".format(*self._bind))
-            own = [f"{host}:{port}" for host in addresses.own_addresses(self._bind[0])]
-            if self._advertised is not None:
-                own.insert(0, f"{self._advertised[0]}:{self._advertised[1] or port}")
-        return network, Peer(self.name, tuple(dict.fromkeys(own)), os.getpid())
+            own = addresses.reachable_at(self._bind[0], port, self._advertised)
+        return network, Peer(self.name, own, os.getpid())
 
     def invite(self, ticket: Ticket) -> None:
         if self.founder and self.rank is not None and self.rank.size > 1:

@@ -11,7 +11,7 @@ import torch
 from instep.compute.layout import Layout
 from instep.compute.tally import Tally
 from instep.events import sendable
-from instep.net.group import CollectiveGroup, LinkGroup, Rendezvous, Swapper
+from instep.net.group import CollectiveGroup, Group, LinkGroup, Rendezvous, Swapper
 from instep.net.message import Message
 from instep.net.shared import SharedGroup
 from instep.sync.control.messages import Broken, Publish, Regroup, Round, Tensors
@@ -78,9 +78,9 @@ class Exchanger(threading.Thread):
     def _publish(self, key: str, value: bytes) -> None:
         self._report(self, Publish(self.generation, key, value))
 
-    def _post(self, ranks: list[int], data: bytes) -> None:
+    def _post(self, ranks: list[int], pieces: list[memoryview]) -> None:
         names = [self._regroup.members[rank] for rank in ranks]
-        self._report(self, Tensors(self.generation, self._rank, names, pieces=[data]))
+        self._report(self, Tensors(self.generation, self._rank, names, pieces=pieces))
 
     def _take_seat(self) -> Seat | None:
         size = len(self._regroup.members)
@@ -92,7 +92,7 @@ class Exchanger(threading.Thread):
         if self._regroup.transport == "nccl":
             group = CollectiveGroup(self._store, self._rank, size, self._device)
         elif self._regroup.transport == "gloo":
-            group = SharedGroup(self._store, self._rank, size)
+            group = SharedGroup(Group(self._store, self._rank, size), self._rank, size)
         return Seat(group, self._rank, size, self._layout, self._device)
 
     def _serve(self, seat: Seat | None) -> bool:

@@ -32,6 +32,7 @@ def describe_run(
         )
     return {
         "state": "running",
+        "strategy": "sync",
         "step": ledger.mark[0],
         "steps": setup.facts.plan.steps,
         "loss": recent[0].get("loss") if recent else None,
