@@ -8,7 +8,7 @@ demo: .venv/demo-ready
 	$(BIN)/instep train digits --workers 3
 
 test: .venv/dev-ready
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .

@@ -26,6 +26,7 @@ ip link set lo up
 hostname "$0"
 mount --bind "$0.hosts" /etc/hosts
 mount --bind resolv.conf /etc/resolv.conf
+mount -t tmpfs tmpfs /dev/shm
 echo ready
 exec cat
 """

@@ -155,8 +155,8 @@ def test_the_storms_catch_a_broken_protocol(monkeypatch, sabotage):
 def hosts(count, steps=300, listening=True, **changes):
     """Hosts of one worker each, a second into their run."""
     world = World([0.01], micro_batches=12, steps=steps, timeout=1, **changes)
-    for _ in range(count - 1):
-        world.later(0.01 * len(world._agenda), None, lambda: world.join([0.01], listening))
+    for number in range(1, count):
+        world.later(0.01 * number, None, lambda: world.join([0.01], listening))
     return world.run(until=1)
 
 

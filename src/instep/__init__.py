@@ -1,11 +1,17 @@
 """Train one PyTorch model on uneven workers that come and go, to the same bits as on one.
 
-The names below are the public API. Every module but `instep.recipes` is private.
+The names below are the public API. Every module but `instep.recipes` and `instep.swarm` is private.
 """
 
+from typing import TYPE_CHECKING, Any
+
+from instep import swarm
 from instep.api import Result, evaluate, join, predict, train
 from instep.errors import InstepError, JobError, RunError
 from instep.job import BatchLoss, EarlyStopping, Job, Loss
+
+if TYPE_CHECKING:
+    from instep.swarm.optimizer import Optimizer
 
 __all__ = [
     "BatchLoss",
@@ -14,10 +20,21 @@ __all__ = [
     "Job",
     "JobError",
     "Loss",
+    "Optimizer",
     "Result",
     "RunError",
     "evaluate",
     "join",
     "predict",
+    "swarm",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`Optimizer` needs torch, which the command line does without."""
+    if name != "Optimizer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from instep.swarm.optimizer import Optimizer
+
+    return Optimizer

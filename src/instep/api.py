@@ -13,13 +13,23 @@ from typing import TYPE_CHECKING, Any
 
 from instep.errors import JobError, RunError
 from instep.events import user_metrics
+from instep.hosting.options import (
+    DEFAULT_CHECKPOINT_SECONDS,
+    DEFAULT_TIMEOUT,
+    Options,
+    Reach,
+    Storage,
+)
 from instep.job import Job
 from instep.net.ticket import find_ticket
-from instep.sync.options import DEFAULT_CHECKPOINT_SECONDS, DEFAULT_TIMEOUT, Options, Reach, Storage
+from instep.swarm import Averaging
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from instep.hosting.news import Outcome
+    from instep.launch.source import Source
+    from instep.report.records import History
     from instep.sync.control.setup import Task
     from instep.sync.run import Run
 
@@ -35,7 +45,7 @@ class Result:
     digest: str
     """SHA-256 of its weights and buffers."""
     exact: bool
-    """False if hardware was mixed: the weights then equal one worker's only within rounding."""
+    """Whether the weights are one worker's, bit for bit: not so in a swarm or on mixed hardware."""
     history: list[dict[str, Any]] = dataclasses.field(repr=False)
     """A record per step, as in `metrics.jsonl`."""
     evaluations: list[dict[str, Any]] = dataclasses.field(repr=False)
@@ -47,7 +57,7 @@ def train(
     *,
     workers: int | None = None,
     out: str | os.PathLike[str] | None = None,
-    strategy: str = "sync",
+    strategy: str | Averaging = "sync",
     threads: int = 1,
     timeout: float = DEFAULT_TIMEOUT,
     checkpoint_every: int | None = None,
@@ -62,6 +72,7 @@ def train(
     Args:
         workers: By default one per GPU, or else one per `threads` cores.
         out: The run folder. If it holds a checkpoint of this job, the run resumes from it.
+        strategy: "sync", "swarm", or the `instep.swarm.Averaging` of a swarm.
         threads: Per worker. Unlike `workers`, this can change the last bits of the result.
         timeout: Seconds after which the run goes on without a silent worker or host.
         checkpoint_every: Steps between checkpoints, besides those every `checkpoint_seconds`, on
@@ -73,13 +84,13 @@ def train(
     """
     options = Options(
         workers=workers,
-        strategy=strategy,
+        strategy="swarm" if isinstance(strategy, Averaging) else strategy,
         threads=threads,
         timeout=timeout,
         storage=_storage(out, checkpoint_every, checkpoint_seconds, checkpoint_to),
         reach=Reach(listen=listen, advertise=advertise, trust_network=trust_network),
     )
-    return _take_part(job, options)
+    return _take_part(job, options, strategy if isinstance(strategy, Averaging) else None)
 
 
 def join(
@@ -126,18 +137,33 @@ def _storage(out: Any, every: int | None, seconds: float, place: Any) -> Storage
     )
 
 
-def _take_part(job: Job, options: Options) -> Result:
+def execute(
+    source: Source, options: Options, averaging: Averaging | None, history: History | None = None
+) -> Outcome | None:
+    """Be one host of a run, under the options' strategy or that of the run which it joins."""
+    from instep.hosting.inspection import ask
+    from instep.swarm.run import SwarmRun
+    from instep.sync.run import Run
+
+    about = ask(options.reach.ticket) if options.reach.ticket else None
+    if (about["strategy"] if about else options.strategy) == "swarm":
+        return SwarmRun(source, options, averaging or Averaging(), about, history).execute()
+    if averaging is not None:
+        raise JobError("--swarm needs --strategy swarm")
+    return Run(source, options, history=history).execute()
+
+
+def _take_part(job: Job, options: Options, averaging: Averaging | None = None) -> Result:
     import safetensors.torch
 
     from instep.compute.replica import build_model
     from instep.launch.source import hand_over
     from instep.report.records import History
     from instep.state.weights import load_weights
-    from instep.sync.run import Run
 
     history = History()
     with hand_over(_checked(job)) as source:
-        outcome = Run(source, options, history=history).execute()
+        outcome = execute(source, options, averaging, history)
     if outcome is None:
         raise RunError("the workers were told to leave before the run had ended")
     with _generators_kept():
@@ -146,7 +172,7 @@ def _take_part(job: Job, options: Options) -> Result:
     return Result(
         model=model,
         digest=outcome.digest,
-        exact=not outcome.mixed,
+        exact=outcome.exact,
         history=history.steps,
         evaluations=history.evaluations,
     )

@@ -12,12 +12,20 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from instep.api import execute
 from instep.errors import InstepError
 from instep.events import printable
-from instep.launch.settings import split_settings
+from instep.hosting.options import (
+    DEFAULT_CHECKPOINT_SECONDS,
+    DEFAULT_TIMEOUT,
+    Options,
+    Reach,
+    Storage,
+)
+from instep.launch.settings import arguments_for, split_settings
 from instep.launch.source import RECIPES, find_source
 from instep.net.ticket import find_ticket
-from instep.sync.options import DEFAULT_CHECKPOINT_SECONDS, DEFAULT_TIMEOUT, Options, Reach, Storage
+from instep.swarm import Averaging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -84,7 +92,10 @@ def train(
     job: JobName,
     workers: Workers = None,
     out: Out = None,
-    strategy: Annotated[str, typer.Option(metavar="NAME", help="How to train.")] = "sync",
+    strategy: Annotated[str, typer.Option(metavar="NAME", help="sync or swarm.")] = "sync",
+    swarm: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="How a swarm averages.")
+    ] = None,
     settings: Settings = None,
     threads: Annotated[int, typer.Option(metavar="N", help=_THREADS)] = 1,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help=_TIMEOUT)] = DEFAULT_TIMEOUT,
@@ -102,8 +113,7 @@ def train(
     ] = None,
 ) -> None:
     """Train a job, and print the digest of its weights."""
-    from instep.sync.run import Run
-
+    given = arguments_for(Averaging, split_settings(swarm or [], "--swarm"), "--swarm")
     source = find_source(job, split_settings(settings or []), on_each_machine=ray is not None)
     options = Options(
         workers=workers,
@@ -113,7 +123,7 @@ def train(
         storage=_storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to),
         reach=Reach(listen=listen, advertise=advertise, trust_network=trust_network, ray=ray),
     )
-    Run(source, options).execute()
+    execute(source, options, Averaging(**given) if given else None)
 
 
 @app.command()
@@ -147,8 +157,6 @@ def join(
     outbound_only: Annotated[bool, _network("--outbound-only", help="Open no port.")] = False,
 ) -> None:
     """Add this machine's workers to a run, and stay to its end."""
-    from instep.sync.run import Run
-
     reach = Reach(
         ticket=find_ticket(ticket),
         listen=listen,
@@ -161,7 +169,7 @@ def join(
     options = Options(
         workers=workers, threads=threads, timeout=timeout, storage=storage, reach=reach
     )
-    Run(source, options).execute()
+    execute(source, options, None)
 
 
 @app.command()
@@ -170,8 +178,8 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
 ) -> None:
     """Show a run's step, hosts and workers."""
+    from instep.hosting.inspection import run_status
     from instep.report.status import status_text
-    from instep.sync.inspection import run_status
 
     found = run_status(run)
     print(msgspec.json.encode(found).decode() if as_json else status_text(found))

@@ -43,7 +43,7 @@ class Finished(msgspec.Struct, frozen=True):
     step: int
     digest: str
     model_path: str | None
-    exact: bool = True
+    mixed: bool = False
 
 
 Event = Log | Started | Stepped | Evaluated | Finished

@@ -36,7 +36,7 @@ class Layout:
         self._frozen = {
             name: p for name, p in self._all.items() if id(p) in optimized and not p.requires_grad
         }
-        sparse = _sparse_only(model)
+        sparse = sparse_only(model)
         self._places: dict[int, _Place] = {}
         self._vectors: list[tuple[torch.dtype, int]] = []  # Each with its length.
         self._large: set[int] = set()
@@ -125,7 +125,7 @@ class Layout:
         return views
 
 
-def _sparse_only(model: nn.Module) -> set[int]:
+def sparse_only(model: nn.Module) -> set[int]:
     """The ids of the parameters that belong to sparse embeddings and to nothing else."""
     sparse: set[int] = set()
     dense: set[int] = set()

@@ -27,7 +27,7 @@ from instep.events import Record, with_metrics
 from instep.job import BatchLoss
 from instep.plan import Plan, Spec
 
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Passes:
                     # The step's total weight is not known yet. Scaling by the share of samples
                     # keeps fp16 gradients in a plain loop's range; the rest is applied in fp32.
                     share = samples / len(self._plan.batch("train", spec.step))
-                    _differentiate(mean, share * self._replica.loss_scale)
+                    differentiate(mean, share * self._replica.loss_scale)
                     tally.absorb(self._replica.layout.collect(tally.weight / samples))
             tally.buffers = self._replica.buffers.change(moved)
         return tally
@@ -162,7 +162,7 @@ class Passes:
             mean, tally = read_loss(returned, len(rows[0]))
             if tally.weight:
                 with self._timed("backward"):
-                    _differentiate(mean, self._replica.loss_scale)
+                    differentiate(mean, self._replica.loss_scale)
                     tally.absorb(self._replica.layout.collect(1))
             tally.buffers = self._replica.buffers.outcome()
         self._slopes = [leaf.grad for leaf in leaves]
@@ -200,7 +200,7 @@ class Passes:
         seed_generators(self._plan.seed_for(purpose, spec), self._replica.device)
 
     def _autocast(self) -> torch.autocast:
-        dtype = _AUTOCAST.get(self._job.precision)
+        dtype = AUTOCAST.get(self._job.precision)
         return torch.autocast(self._replica.device.type, dtype, enabled=dtype is not None)
 
     @property
@@ -241,7 +241,7 @@ class Passes:
                 module.training = training
 
 
-def _differentiate(mean: Tensor, factor: float) -> None:
+def differentiate(mean: Tensor, factor: float) -> None:
     if not mean.requires_grad:
         raise JobError(
             "the loss has no gradient: it must be computed from the model's trainable parameters"

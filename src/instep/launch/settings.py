@@ -14,17 +14,19 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _EXPECTED = {"int": "a whole number", "float": "a number", "bool": "true or false"}
 
 
-def split_settings(pairs: Iterable[str]) -> dict[str, str]:
+def split_settings(pairs: Iterable[str], flag: str = "--set") -> dict[str, str]:
     settings = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not (key.strip() and equals):
-            raise JobError(f"--set takes KEY=VALUE, not {pair!r}")
+            raise JobError(f"{flag} takes KEY=VALUE, not {pair!r}")
         settings[key.strip().replace("-", "_")] = text
     return settings
 
 
-def arguments_for(function: Callable[..., Any], settings: Mapping[str, str]) -> dict[str, Any]:
+def arguments_for(
+    function: Callable[..., Any], settings: Mapping[str, str], flag: str = "--set"
+) -> dict[str, Any]:
     """Each text is read as the type that its parameter's annotation or default calls for."""
     parameters = inspect.signature(function).parameters.values()
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
@@ -34,15 +36,15 @@ def arguments_for(function: Callable[..., Any], settings: Mapping[str, str]) -> 
             close = difflib.get_close_matches(key, named, n=1)
             hint = f" Did you mean {close[0]}?" if close else ""
             raise JobError(
-                f"unknown --set key {key!r}.{hint} The job takes: {', '.join(named) or 'none'}"
+                f"unknown {flag} key {key!r}.{hint} It takes: {', '.join(named) or 'none'}"
             )
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in settings:
             raise JobError(f"the job needs --set {name}=VALUE")
-    return {key: _read(key, text, named.get(key)) for key, text in settings.items()}
+    return {key: _read(f"{flag} {key}", text, named.get(key)) for key, text in settings.items()}
 
 
-def _read(key: str, text: str, parameter: inspect.Parameter | None) -> Any:
+def _read(option: str, text: str, parameter: inspect.Parameter | None) -> Any:
     value = _literal(text)
     kinds = _kinds(parameter) if parameter else set()
     if value is None and "None" in kinds:
@@ -64,7 +66,7 @@ def _read(key: str, text: str, parameter: inspect.Parameter | None) -> Any:
         return value  # A default such as `dropout=0` does not rule these out.
     if kinds - {"None"} and kinds - {"None"} <= _EXPECTED.keys():
         expected = " or ".join(_EXPECTED[kind] for kind in sorted(kinds - {"None"}))
-        raise JobError(f"--set {key} takes {expected}, not {text!r}")
+        raise JobError(f"{option} takes {expected}, not {text!r}")
     return value
 
 

@@ -31,17 +31,17 @@ _MOST_ROWS = 16
 _STYLES = {"WARNING": "yellow", "ERROR": "red", "CRITICAL": "bold red"}
 
 
-def terminal(progress: bool) -> "PlainLines":
+def terminal(progress: bool, every_step: bool = False) -> "PlainLines":
     if not progress:
         return _OnlyLogs()
     console = Console(highlight=False)
     live = sys.stdout is not None and sys.stdout.isatty() and console.is_interactive
-    return LiveDisplay(console) if live and not console.is_jupyter else PlainLines()
+    return LiveDisplay(console) if live and not console.is_jupyter else PlainLines(every_step)
 
 
 class PlainLines:
-    def __init__(self) -> None:
-        self._window = Window()
+    def __init__(self, every_step: bool = False) -> None:
+        self._window, self._gap = Window(), 0.0 if every_step else _LINE_EVERY
         self._steps = 0
         self._line_at = 0.0
         self._unshown = False
@@ -62,7 +62,7 @@ class PlainLines:
             case Finished():
                 self._finish_progress()
                 self._print(f"finished at step {event.step}")
-                if not event.exact:
+                if event.mixed:
                     self._print("on mixed hardware: equal to one worker's only within rounding")
                 if event.model_path:
                     self._print(f"model {event.model_path}")
@@ -79,7 +79,7 @@ class PlainLines:
 
     def _finish_progress(self) -> None:
         if self._unshown:
-            self._unshown, self._line_at = False, time.monotonic() + _LINE_EVERY
+            self._unshown, self._line_at = False, time.monotonic() + self._gap
             shares = " ".join(f"{m} {f['share']:.0%}" for m, f in self._window.members().items())
             self._print(f"{self._progress()}  {shares}")
 

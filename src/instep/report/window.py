@@ -39,7 +39,7 @@ class Window:
         for record in self._records:
             for member, figures in record["members"].items():
                 sums[member].update(figures)
-        samples = sum(record["samples"] for record in self._records)
+        samples = max(sum(record["samples"] for record in self._records), 1)
         return {
             member: {"share": sums[member]["samples"] / samples}
             | {phase: sums[member][phase] / len(self._records) for phase in PHASES}

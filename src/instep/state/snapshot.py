@@ -14,10 +14,11 @@ from instep.state import codec
 FORMAT = 1
 
 
-def take(replica: Replica) -> bytes:
+def take(replica: Replica, **more: Any) -> bytes:
     """Raises `codec.UnstorableError` if the optimizer keeps objects of its own."""
     return codec.dumps(
         {
+            **more,
             "format": FORMAT,
             "step": replica.step,
             "parameters": dict(replica.model.named_parameters()),
@@ -29,9 +30,9 @@ def take(replica: Replica) -> bytes:
     )
 
 
-def restore(replica: Replica, data: bytes) -> None:
-    """Bring a replica to the snapshot's step, from any other."""
-    state = codec.loads(data)
+def restore(replica: Replica, data: bytes) -> dict[str, Any]:
+    """Bring a replica to the snapshot's step, from any other. Returns the snapshot's entries."""
+    state: dict[str, Any] = codec.loads(data)
     if state["format"] != FORMAT:
         raise RunError(f"the snapshot has format {state['format']}: upgrade instep to read it")
     if state["scheduler"] is None and replica.scheduler and state["step"] < replica.step:
@@ -52,6 +53,7 @@ def restore(replica: Replica, data: bytes) -> None:
     restore_optimizer(replica.optimizer, state["optimizer"])
     if state["scale"] is not None:
         replica.scale = LossScale(**state["scale"])
+    return state
 
 
 def weights_to_share(replica: Replica) -> dict[str, Tensor]:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from instep.errors import JobError
+from instep.hosting.crew import Site
+from instep.hosting.options import DEFAULT_TIMEOUT, Options
 from instep.launch.cluster import find_rank
 from instep.net import addresses
 from instep.net.inquiry import Inquiry
@@ -12,7 +14,6 @@ from instep.net.network import Network
 from instep.net.peers import Peer
 from instep.net.ticket import Ticket, parse_ticket
 from instep.sync.control.messages import BetweenHosts
-from instep.sync.options import DEFAULT_TIMEOUT, Options
 
 
 class Entrance:
@@ -47,7 +48,9 @@ class Entrance:
         wanted = options.storage.out or self.rank or reach.ticket
         self._listens = training and bool(wanted) and not reach.outbound_only
         trusting = reach.trust_network or self.rank is not None
-        self.trusted_route = addresses.own_addresses(self._bind[0])[0] if trusting else None
+        route = addresses.own_addresses(self._bind[0])[0] if trusting else None
+        prefix = "" if self.founder else f"{self.name}."
+        self.site = Site(prefix, self.threads, self.timeout, self.rank, route)
 
     def ticket(self, former: Ticket | None) -> Ticket:
         """`former` is the run folder's. Its run may still be going on elsewhere."""

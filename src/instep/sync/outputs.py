@@ -9,6 +9,8 @@ from collections import deque
 
 from instep.errors import RunError
 from instep.events import Event, Finished, Log, Started
+from instep.hosting.options import Storage
+from instep.hosting.store import Store, ticket_in
 from instep.net.ticket import Ticket
 from instep.report.records import History
 from instep.report.reporter import Reporter
@@ -20,8 +22,6 @@ from instep.sync.control.host import Host
 from instep.sync.control.ledger import event_of
 from instep.sync.control.saver import Saving
 from instep.sync.entrance import Entrance
-from instep.sync.options import Storage
-from instep.sync.store import Store, ticket_in
 
 _RETRY_SECONDS = 0.5
 
@@ -96,7 +96,7 @@ class Outputs:
         store, outcome = self.store, end.outcome
         if outcome is not None:
             path = str(store.write_model(outcome.model)) if store else None
-            self.emit(Finished(outcome.step, outcome.digest, path, exact=not outcome.mixed))
+            self.emit(Finished(outcome.step, outcome.digest, path, mixed=not outcome.exact))
         elif store is not None:
             store.wait()
             if store.saved_step is not None:

@@ -1,172 +1,19 @@
-"""A worker process from start to end: load the job, meet its host, work until told to stop."""
+"""A member's process."""
 
-import gc
-import os
-import signal
-import threading
-import time
-import traceback
-from collections.abc import Callable
 from typing import Any, NoReturn
 
-import msgspec
-import torch
-
-from instep.compute.batches import Batches
-from instep.compute.loader import Loader
-from instep.compute.replica import Replica
-from instep.compute.seeding import seed_construction
-from instep.errors import RunError, describe
-from instep.events import sendable
-from instep.job import BatchLoss, plan_of
-from instep.launch.cluster import LAUNCHER_VARIABLES
-from instep.launch.machine import processor_name
-from instep.net.addresses import address_towards, interface_of, machine_name
-from instep.net.link import Spoke
-from instep.net.message import Message
-from instep.plan import Plan
-from instep.report.capture import Capture
-from instep.state import weights
-from instep.sync.control import messages as m
+from instep.hosting.process import Line, Loaded, serve
+from instep.sync.control.messages import ToWorker
 from instep.sync.desk import Desk
-from instep.sync.orders import IN_WORKER, Orders
 from instep.sync.worker import Worker
-
-_LOGS_EVERY = 0.2  # Seconds.
 
 
 def main(raw_orders: Any) -> NoReturn:
-    orders = msgspec.convert(raw_orders, Orders)
-    _set_environment(orders)
-    capture = Capture(orders.name)
-    capture.install()
-    line = _Line(orders, capture)
-    last_word: Message = m.Goodbye()
-    try:
-        _work(orders, capture, line)
-    except BaseException as error:  # noqa: BLE001 - Even a job's `sys.exit` is the host's news.
-        last_word = m.Fatal(sendable(describe(error)), in_job=not isinstance(error, RunError))
-    line.open(lambda message: None)
-    line.send_logs()
-    line.send(last_word)
-    while True:  # The launcher ends this process. Exiting here could lose the last word.
-        time.sleep(60)
+    serve(raw_orders, ToWorker, _work)
 
 
-def _set_environment(orders: Orders) -> None:
-    os.environ[IN_WORKER] = orders.name
-    for name in LAUNCHER_VARIABLES:
-        os.environ.pop(name, None)
-    if orders.trusted_route is not None:
-        interface = interface_of(address_towards(orders.trusted_route))
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, interface)
-
-
-def _work(orders: Orders, capture: Capture, line: "_Line") -> None:
-    device = torch.device("cpu") if orders.gpu is None else torch.device("cuda", orders.gpu)
-    if orders.gpu is not None:
-        torch.cuda.set_device(device)
-    seed_construction(0)  # A job file that makes random data must make the same in each worker.
-    job = orders.source.load()
-    _make_repeatable(device, orders.threads)
-    plan = plan_of(job)
-    gc.freeze()  # Collections skip what exists now, and so leave the loaders' pages shared.
-    batches = Batches(job, plan)
-    loader = Loader(batches, job.loaders, device, capture.take, capture.add)
-    replica = Replica(job, device)
-    weights.check_storable(replica.model)
-    gc.freeze()
-    desk = Desk(orders.name, plan, replica.layout, device, line.send)
-    line.open(desk.receive)
-    hello = m.Hello(_facts(replica, plan), _profile(orders), weights.digest(replica.model))
-    line.send(hello)
-    signal.signal(signal.SIGTERM, lambda *_: line.send(m.Retiring()))
+def _work(loaded: Loaded, line: Line) -> None:
+    name, replica, batches, loader, hello = loaded
+    desk = Desk(name, hello.facts.plan, replica.layout, replica.device, line.send)
+    line.greet(hello, desk.receive)
     Worker(replica, hello, batches, loader, desk, line.send).run()
-
-
-def _make_repeatable(device: torch.device, threads: int) -> None:
-    torch.set_num_threads(threads)
-    if device.type == "cuda" or threads > 1:
-        torch.backends.cudnn.benchmark = False
-        if not torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(True, warn_only=True)
-            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-
-
-def _profile(orders: Orders) -> m.Profile:
-    processor = f"{processor_name()} ({torch.backends.cpu.get_cpu_capability()})"
-    gpu = None if orders.gpu is None else torch.cuda.get_device_properties(orders.gpu)
-    devices = processor if gpu is None else f"{gpu.name} and {processor}"
-    return m.Profile(
-        arithmetic=f"torch {torch.__version__} on {devices}, {orders.threads} thread(s)",
-        machine=machine_name(),
-        gpu=None if gpu is None else str(gpu.uuid),
-        trusting=orders.trusted_route is not None,
-    )
-
-
-def _facts(replica: Replica, plan: Plan) -> m.Facts:
-    job, parameters = replica.job, dict(replica.model.named_parameters())
-    identity = {
-        "len(data)": plan.samples,
-        "batch_size": plan.batch_size,
-        "micro_batch_size": plan.micro_batch_size,
-        "seed": plan.seed,
-        "shuffle": plan.shuffle,
-        "precision": job.precision,
-        "clip_grad_norm": job.clip_grad_norm,
-        "parameter": {
-            name: f"{p.dtype} {list(p.shape)}{'' if p.requires_grad else ' frozen'}"
-            for name, p in parameters.items()
-        },
-        "optimizer": type(replica.optimizer).__name__,
-        "optimizer group": {str(n): group for n, group in enumerate(replica.settings)},
-        "scheduler": type(replica.scheduler).__name__ if job.scheduler else None,
-    }
-    return m.Facts(
-        plan=plan,
-        two_passes=isinstance(job.loss, BatchLoss),
-        early_stopping=job.early_stopping,
-        identity=identity,
-        parameters=sum(p.numel() for p in parameters.values()),
-        gradient_bytes=replica.layout.nbytes,
-    )
-
-
-class _Line:
-    """The link to the host, and its threads. It opens late, so that loaders fork before them."""
-
-    def __init__(self, orders: Orders, capture: Capture) -> None:
-        self._orders, self._capture = orders, capture
-        self._spoke: Spoke | None = None
-        self._logs_lock = threading.Lock()
-
-    def open(self, deliver: Callable[[Any], None]) -> None:
-        if self._spoke is None:
-            orders = self._orders
-            self._spoke = Spoke(orders.address, orders.secret, orders.name, m.ToWorker)
-            threading.Thread(target=self._serve, args=(self._spoke, deliver), daemon=True).start()
-            threading.Thread(target=self._send_logs_forever, daemon=True).start()
-
-    def send(self, message: Message) -> None:
-        assert self._spoke is not None
-        self._spoke.send(message)
-
-    def send_logs(self) -> None:
-        with self._logs_lock:
-            if logs := self._capture.take():
-                self.send(m.Logs(logs))
-
-    def _send_logs_forever(self) -> None:
-        while True:
-            self.send_logs()
-            time.sleep(_LOGS_EVERY)
-
-    @staticmethod
-    def _serve(spoke: Spoke, deliver: Callable[[Any], None]) -> None:
-        try:
-            spoke.serve(deliver)
-        except Exception:  # noqa: BLE001 - Whatever broke the link, the others must see it close.
-            traceback.print_exc()
-        os._exit(1)

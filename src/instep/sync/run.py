@@ -2,14 +2,16 @@
 
 import contextlib
 import importlib
-import os
 import resource
 import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from instep.errors import JobError
 from instep.events import Log, Started
+from instep.hosting.crew import Crew, Trade
+from instep.hosting.options import Options
+from instep.hosting.orders import refuse_in_worker
+from instep.hosting.store import ticket_in
 from instep.launch.signals import StopSignals
 from instep.launch.source import Source
 from instep.net.link import Bell, wait
@@ -22,16 +24,13 @@ from instep.sync.control import actions as a
 from instep.sync.control import messages as m
 from instep.sync.control.host import Host
 from instep.sync.control.setup import Setup, Task
-from instep.sync.crew import Crew
 from instep.sync.entrance import Entrance
-from instep.sync.options import Options
-from instep.sync.orders import IN_WORKER
 from instep.sync.outputs import Outputs
-from instep.sync.store import ticket_in
 
 _LEAVE_SECONDS = 7.0  # How long a stop signal waits for a worker to hand over its state.
 _LOG_BYTES = 64_000  # A second, to the driver's host. This host's own log misses none.
 _TICKET_ADDRESSES = 16
+_TRADE = Trade("instep.sync.process", m.FromWorker, m.Applied)
 
 
 @dataclass
@@ -45,11 +44,7 @@ class Run:
 
     def execute(self) -> a.Outcome | None:
         """Whether it returns or raises, no process is left and all reports are written."""
-        if IN_WORKER in os.environ:
-            raise JobError(
-                "the job starts a run as it is loaded: put that call under "
-                '`if __name__ == "__main__":`'
-            )
+        refuse_in_worker()
         training = self.task == "train"
         self._logs: deque[Log] = deque()
         self._log_second = self._log_bytes = 0
@@ -64,7 +59,8 @@ class Run:
                     self.options.storage, self._entrance, training, self.history
                 )
                 reports.callback(self._outputs.close)
-                self._crew = Crew(self.source, self.options, self._entrance, self._bell, self._log)
+                site = self._entrance.site
+                self._crew = Crew(self.source, self.options, _TRADE, site, self._bell, self._log)
                 links.callback(self._crew.close)
                 self._crew.start()
                 end = self._serve(self._begin())
@@ -143,7 +139,7 @@ class Run:
                         self._crew.send(members, restore)
                 case a.Save():
                     assert self._outputs.store is not None
-                    self._outputs.store.save(action)
+                    self._outputs.store.save(action.progress, action.snapshot)
                 case a.End():
                     return action
                 case _:

@@ -5,34 +5,17 @@ from dataclasses import dataclass
 
 from instep.errors import InstepError
 from instep.events import Event, Log
+from instep.hosting.news import Arrived as Arrived
+from instep.hosting.news import Deserted as Deserted
+from instep.hosting.news import Dismiss as Dismiss
+from instep.hosting.news import Lost as Lost
+from instep.hosting.news import Outcome as Outcome
+from instep.hosting.news import Received as Received
 from instep.net.message import Message
 from instep.net.peers import Closed, Dial, HangUp, Heard, Say
 from instep.plan import Progress
 
 Pieces = Sequence[bytes | memoryview]
-
-
-@dataclass(frozen=True)
-class Arrived:
-    """These workers of the host's own have loaded the job."""
-
-    members: Sequence[str]
-
-
-@dataclass(frozen=True)
-class Received:
-    member: str
-    message: Message
-
-
-@dataclass(frozen=True)
-class Lost:
-    member: str
-
-
-@dataclass(frozen=True)
-class Deserted:
-    """The host has no worker left, and will start none."""
 
 
 @dataclass(frozen=True)
@@ -57,15 +40,6 @@ class Send:
 
 
 @dataclass(frozen=True)
-class Dismiss:
-    """End a worker, which then comes back as `Lost`."""
-
-    member: str
-    reason: str
-    replace: bool = False
-
-
-@dataclass(frozen=True)
 class Recover:
     """Send these workers the state that the host has stored, if it has any."""
 
@@ -76,16 +50,6 @@ class Recover:
 class Save:
     progress: Progress
     snapshot: Pieces
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a run that reached its end has to show."""
-
-    step: int
-    digest: str
-    mixed: bool
-    model: Pieces
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import msgspec
 
 from instep.errors import InstepError, JobError, RunError
 from instep.events import Evaluated, Log, Stepped
+from instep.hosting.messages import error_of
 from instep.net.membership import Membership
 from instep.net.message import Message
 from instep.net.peers import Closed, Dropped, Heard, Peer, Refused, Say
@@ -25,7 +26,7 @@ from instep.sync.control.ledger import Ledger
 from instep.sync.control.office import HERE, Office
 from instep.sync.control.parting import Parting
 from instep.sync.control.saver import Saver
-from instep.sync.control.setup import Setup, error_of
+from instep.sync.control.setup import Setup
 from instep.sync.control.status import describe_run
 
 _FOR_THE_DRIVER = get_args(m.ToDriver)
@@ -257,7 +258,7 @@ class Host:
                 self._emit(Say([link], m.Records(self.ledger.since(recorded, now))))
                 self._offer()
             case m.Over(failure=None) if is_uplink:
-                outcome = a.Outcome(message.step, message.digest, message.mixed, message.pieces)
+                outcome = a.Outcome(message.step, message.digest, message.exact, message.pieces)
                 self._leave(a.End(outcome))
             case m.Over(failure=m.Fatal() as failure) if is_uplink:
                 self._leave(a.End(error=error_of(failure)))
@@ -323,7 +324,7 @@ class Host:
             self._leave(end)
             return
         if (outcome := end.outcome) is not None:
-            over = m.Over(outcome.step, outcome.digest, outcome.mixed, pieces=list(outcome.model))
+            over = m.Over(outcome.step, outcome.digest, outcome.exact, pieces=list(outcome.model))
         else:
             failure = m.Fatal(str(end.error), isinstance(end.error, JobError))
             over = m.Over(0, "", failure=failure, pieces=[])

@@ -66,7 +66,7 @@ class Keeper:
                 "changes the model outside the optimizer, or draws from a generator of its own"
             )
         digest = next(iter(self._digests.values()))
-        return Outcome(progress.step, digest, progress.mixed, self._model)
+        return Outcome(progress.step, digest, not progress.mixed, self._model)
 
     def exported(self, message: Exported) -> None:
         request = self._requests.pop(message.request, None)

@@ -14,8 +14,15 @@ from typing import Any, Literal
 
 import msgspec
 
-from instep.events import Log, Record
-from instep.job import EarlyStopping
+from instep.events import Record
+from instep.hosting.messages import Facts as Facts
+from instep.hosting.messages import Fatal as Fatal
+from instep.hosting.messages import Goodbye as Goodbye
+from instep.hosting.messages import Hello as Hello
+from instep.hosting.messages import Logs as Logs
+from instep.hosting.messages import Profile as Profile
+from instep.hosting.messages import Retiring as Retiring
+from instep.hosting.messages import Stop as Stop
 from instep.net.message import Message, Parcel
 from instep.net.peers import Peer
 from instep.plan import Plan, Progress, Spec, Split
@@ -62,43 +69,7 @@ class Round(msgspec.Struct, frozen=True):
         return Spec(*self.batch, number)
 
 
-class Facts(msgspec.Struct, frozen=True):
-    """What a worker found when it loaded the job."""
-
-    plan: Plan
-    two_passes: bool
-    early_stopping: EarlyStopping | None
-    identity: dict[str, Any]  # What must not change when a run resumes.
-    parameters: int
-    gradient_bytes: int
-
-    def description(self) -> dict[str, Any]:
-        """What must be the same for all workers of a run."""
-        return self.identity | {
-            "steps": self.plan.steps,
-            "len(eval_data)": self.plan.eval_samples,
-            "eval_every": self.plan.eval_every,
-            "early_stopping": msgspec.to_builtins(self.early_stopping),
-            "loss": "a BatchLoss" if self.two_passes else "a function",
-        }
-
-
-class Profile(msgspec.Struct, frozen=True):
-    """Where a worker runs."""
-
-    arithmetic: str  # What the last bits depend on, besides the job.
-    machine: str
-    gpu: str | None
-    trusting: bool  # Its host lets engines that have no authentication use the network.
-
-
 # From a worker to its host.
-
-
-class Hello(Message, frozen=True):
-    facts: Facts
-    profile: Profile
-    digest: str  # Of the initial weights.
 
 
 class Standing(Message, frozen=True):
@@ -118,29 +89,8 @@ class CheckpointTaken(Parcel, frozen=True):
     error: str | None = None
 
 
-class Logs(Message, frozen=True):
-    """Also between hosts."""
-
-    records: list[Log]
-
-
-class Fatal(Message, frozen=True):
-    """Something that no retry will mend."""
-
-    error: str
-    in_job: bool
-
-
-class Retiring(Message, frozen=True):
-    """The worker has had SIGTERM."""
-
-
 class Pong(Message, frozen=True):
     pass
-
-
-class Goodbye(Message, frozen=True):
-    """The answer to `Stop`, after the last logs."""
 
 
 # From a host to its worker.
@@ -148,10 +98,6 @@ class Goodbye(Message, frozen=True):
 
 class TakeCheckpoint(Message, frozen=True):
     pass
-
-
-class Stop(Message, frozen=True):
-    """The run is over."""
 
 
 # From a member to the driver.
@@ -368,7 +314,7 @@ class Over(Parcel, frozen=True):
 
     step: int
     digest: str
-    mixed: bool = False
+    exact: bool = True
     failure: Fatal | None = None
 
 

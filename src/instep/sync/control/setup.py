@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from instep.errors import InstepError, JobError, RunError
-from instep.sync.control.messages import Facts, Fatal
+from instep.sync.control.messages import Facts
 
 Task = Literal["train", "evaluate", "predict"]
 
@@ -16,7 +15,3 @@ class Setup:
     timeout: float
     threads: int = 1
     hosts: int = 1  # That a cluster launcher has started, and that the first step waits for.
-
-
-def error_of(fatal: Fatal) -> InstepError:
-    return JobError(fatal.error) if fatal.in_job else RunError(fatal.error)

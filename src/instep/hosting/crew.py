@@ -5,12 +5,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from instep.errors import InstepError, JobError, RunError
 from instep.events import Log
+from instep.hosting import messages as m
+from instep.hosting.news import Arrived, Deserted, Dismiss, Lost, News, Received
+from instep.hosting.options import Options
+from instep.hosting.orders import Orders
+from instep.launch.cluster import Rank
 from instep.launch.local import Exited, Pool
 from instep.launch.machine import count_cores, count_gpus, worker_environment
 from instep.launch.ray import RayPool
@@ -19,17 +24,26 @@ from instep.net.addresses import LOOPBACK
 from instep.net.link import Bell, Hub, wait
 from instep.net.message import Message
 from instep.plan import difference
-from instep.sync.control import messages as m
-from instep.sync.control.actions import Arrived, Deserted, Dismiss, Input, Lost, Received
-from instep.sync.control.setup import error_of
-from instep.sync.entrance import Entrance
-from instep.sync.options import Options
-from instep.sync.orders import Orders
 
 _MOST_RESTARTS = 3  # In a row, of workers that applied no step or lived less than
 _SHORT_LIFE = 5.0  # seconds after loading the job.
 _GOODBYE_SECONDS = 1.0
-_MODULE = "instep.sync.process"
+
+
+class Trade(NamedTuple):
+    """What a strategy's workers are."""
+
+    module: str  # With their `main`.
+    messages: Any  # All that they may say.
+    work: type[Message]  # The one that shows a step.
+
+
+class Site(NamedTuple):
+    prefix: str  # Of the workers' names.
+    threads: int
+    timeout: float
+    rank: Rank | None = None
+    trusted_route: str | None = None
 
 
 @dataclass
@@ -47,29 +61,33 @@ class Crew:
         self,
         source: Source,
         options: Options,
-        entrance: Entrance,
+        trade: Trade,
+        site: Site,
         bell: Bell,
         log: Callable[[Log], None],
     ) -> None:
-        self._source, self._entrance, self._bell, self._log = source, entrance, bell, log
+        self._source, self._site, self._bell, self._log = source, site, bell, log
+        self._work = trade.work
         self._exits: deque[Exited] = deque()
         self._seats: dict[str, _Seat] = {}
         self._started = 0
         self._hello: m.Hello | None = None
         self._assembled = False
-        self._route, threads, workers = entrance.trusted_route, entrance.threads, options.workers
+        self._route, threads, workers = site.trusted_route, site.threads, options.workers
         self._pool: Pool | RayPool
         if options.reach.ray is not None:
             environment = worker_environment(threads, trusting=True)
-            self._pool = RayPool(options.reach.ray, _MODULE, environment, threads, self._notice)
+            self._pool = RayPool(
+                options.reach.ray, trade.module, environment, threads, self._notice
+            )
             host = self._route = self._pool.address
         else:
             environment = worker_environment(threads, trusting=self._route is not None)
             descriptors = [source.descriptor] if isinstance(source, HandedOver) else []
-            self._pool, host = Pool(_MODULE, environment, descriptors, self._notice), LOOPBACK
+            self._pool, host = Pool(trade.module, environment, descriptors, self._notice), LOOPBACK
         self._workers = workers
-        self._secret = secrets.token_bytes(32)  # Not the run's: a worker never has that.
-        self._hub = Hub(self._secret, m.FromWorker, entrance.timeout, f"{host}:0")
+        self._secret = secrets.token_bytes(32)  # Not the run's.
+        self._hub = Hub(self._secret, trade.messages, site.timeout, f"{host}:0")
         self.sources = (*self._hub.sources, *bell.sources)
         self.send = self._hub.send
 
@@ -83,15 +101,15 @@ class Crew:
             check()
             for event in self.take(wait(self.sources, None)):
                 if isinstance(event, Received) and isinstance(event.message, m.Fatal):
-                    raise error_of(event.message)
+                    raise m.error_of(event.message)
         if not self._seats or self._hello is None:
             raise RunError("every worker died while it loaded the job")
         self._assembled = True
         return self._hello, list(self._seats)
 
-    def take(self, ready: Container[Any]) -> list[Input]:
+    def take(self, ready: Container[Any]) -> list[News]:
         self._bell.clear(ready)
-        inputs: list[Input] = []
+        inputs: list[News] = []
         for name, message in self._hub.take(ready):
             if isinstance(message, m.Logs):
                 for record in message.records:
@@ -100,11 +118,11 @@ class Crew:
                 continue
             elif message is None:
                 seat.unlinked = True
-                silence = f"gave no sign of life for {self._entrance.timeout:g} s, and was ended"
+                silence = f"gave no sign of life for {self._site.timeout:g} s, and was ended"
                 self._pool.kill_if_it_lingers(name, silence)
                 inputs.append(Lost(name))
             elif seat.admitted_at is not None:
-                seat.worked = seat.worked or isinstance(message, m.Applied)
+                seat.worked = seat.worked or isinstance(message, self._work)
                 inputs.append(Received(name, message))
             elif self._admit(name, seat, message):
                 inputs.append(Arrived([name]))
@@ -139,19 +157,24 @@ class Crew:
         """Each worker's GPU."""
         if isinstance(self._pool, RayPool):
             return self._pool.seats(self._workers)
-        gpus, rank, threads = count_gpus(), self._entrance.rank, self._entrance.threads
+        gpus, rank, threads = count_gpus(), self._site.rank, self._site.threads
         if rank is not None:
             return rank.seats(gpus, threads, self._workers)
         count = self._workers or gpus or max(count_cores() // threads, 1)
         return [place % gpus if gpus else None for place in range(count)]
 
     def _start(self, gpu: int | None, restarts: int) -> str:
-        entrance = self._entrance
         # Never used again, so no message can be taken for another's.
-        name = f"w{self._started}" if entrance.founder else f"{entrance.name}.w{self._started}"
+        name = f"{self._site.prefix}w{self._started}"
         self._started += 1
         orders = Orders(
-            name, self._hub.address, self._secret, gpu, entrance.threads, self._source, self._route
+            name,
+            self._hub.address,
+            self._secret,
+            gpu,
+            self._site.threads,
+            self._source,
+            self._route,
         )
         self._pool.start(name, msgspec.to_builtins(orders))
         self._seats[name] = _Seat(gpu, restarts)
@@ -161,7 +184,7 @@ class Crew:
         """A bad job ends a run that is starting. Later it only costs the newcomer its place."""
         try:
             if isinstance(message, m.Fatal):
-                raise error_of(message)
+                raise m.error_of(message)
             if not isinstance(message, m.Hello):
                 return False
             self._hello = self._hello or message

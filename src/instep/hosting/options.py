@@ -7,7 +7,7 @@ from instep.errors import JobError
 from instep.job import positive_number, whole_number
 from instep.net.ticket import Ticket
 
-STRATEGIES = ("sync",)
+STRATEGIES = ("sync", "swarm")
 DEFAULT_TIMEOUT = 5.0
 DEFAULT_CHECKPOINT_SECONDS = 300.0
 _MOST_WORKERS = 1024

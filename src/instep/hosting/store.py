@@ -2,19 +2,19 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from instep.errors import JobError, RunError
 from instep.events import Evaluated, Event, Stepped
 from instep.net.ticket import Ticket, read_ticket
+from instep.plan import Progress
 from instep.report.records import JsonLines
 from instep.report.reporter import Reporter
 from instep.state.checkpoints import Checkpoint, Origin
 from instep.state.files import Pieces, write_atomically, write_privately
 from instep.state.folder import RunFolder, read_records
-from instep.sync.control.actions import Save
 
 _FILES = "the run folder"
 _REMEMBERED = 50_000  # Records of an earlier start, for hosts that join this one.
@@ -25,7 +25,7 @@ class Store:
     def __init__(self, path: Path, checkpoint_to: str | None, reporter: Reporter) -> None:
         self.folder, self._reporter = RunFolder(path, checkpoint_to), reporter
         self._writer = ThreadPoolExecutor(max_workers=1)
-        self._waiting: list[tuple[Save, threading.Event]] = []
+        self._waiting: list[tuple[Checkpoint, threading.Event]] = []
         self._lock = threading.Lock()
         self._ticket: Ticket | None = None
         self.saved_step: int | None = None
@@ -61,7 +61,8 @@ class Store:
             except OSError as error:
                 self._reporter.warn(f"cannot write {self.folder.ticket}: {error.strerror}")
 
-    def save(self, save: Save) -> None:
+    def save(self, progress: Progress, snapshot: Sequence[bytes | memoryview]) -> None:
+        save = Checkpoint(self._origin, progress, snapshot)
         with self._lock:
             self._waiting.append((save, self._reporter.marker(_FILES)))
             del self._waiting[:-_MOST_WAITING]
@@ -85,7 +86,7 @@ class Store:
             save, records_written = self._waiting.pop(0)
         try:
             records_written.wait()
-            self.folder.checkpoints.save(Checkpoint(self._origin, save.progress, save.snapshot))
+            self.folder.checkpoints.save(save)
             self.saved_step = save.progress.step
         except OSError as error:
             self._reporter.warn(

@@ -1,7 +1,10 @@
 """What a worker process is told when it starts."""
 
+import os
+
 import msgspec
 
+from instep.errors import JobError
 from instep.launch.source import Source
 
 IN_WORKER = "INSTEP_WORKER"  # This environment variable holds the worker's name.
@@ -15,3 +18,10 @@ class Orders(msgspec.Struct, frozen=True):
     threads: int
     source: Source
     trusted_route: str | None  # Gloo and NCCL may use the interface that leads to this address.
+
+
+def refuse_in_worker() -> None:
+    if IN_WORKER in os.environ:
+        raise JobError(
+            'the job starts a run as it is loaded: put that call under `if __name__ == "__main__":`'
+        )

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from instep.errors import JobError
+from instep.hosting.store import ticket_in
 from instep.net.inquiry import Inquiry, NoAnswerError
 from instep.net.ticket import Ticket, find_ticket
 from instep.state.folder import is_in_use, read_records
-from instep.sync.store import ticket_in
 
 
 def run_status(run: str | os.PathLike[str]) -> dict[str, Any]:
     if not os.path.isdir(os.path.expanduser(run)):
-        return _ask(find_ticket(run))
+        return ask(find_ticket(run))
     folder = Path(run).expanduser()
     if not (folder / "run.json").exists():
         raise JobError(f"{folder} is not a run folder: it has no run.json")
@@ -24,7 +24,7 @@ def run_status(run: str | os.PathLike[str]) -> dict[str, Any]:
     in_use = is_in_use(folder)
     if (in_use or not finished) and (ticket := ticket_in(folder)):
         with contextlib.suppress(NoAnswerError):
-            return _ask(ticket)
+            return ask(ticket)
     state = "unreachable" if in_use else "finished" if finished else "stopped"
     return {
         "state": state,
@@ -35,6 +35,6 @@ def run_status(run: str | os.PathLike[str]) -> dict[str, Any]:
     }
 
 
-def _ask(ticket: Ticket) -> dict[str, Any]:
+def ask(ticket: Ticket) -> dict[str, Any]:
     with contextlib.closing(Inquiry(ticket, coming=False)) as inquiry:
         return inquiry.about

@@ -1,0 +1,1 @@
+"""What the hosts of every strategy share: options, worker processes and the run folder."""

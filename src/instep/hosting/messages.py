@@ -1,0 +1,76 @@
+"""What a worker and its host say to each other under any strategy."""
+
+from typing import Any
+
+import msgspec
+
+from instep.errors import InstepError, JobError, RunError
+from instep.events import Log
+from instep.job import EarlyStopping
+from instep.net.message import Message
+from instep.plan import Plan
+
+
+class Facts(msgspec.Struct, frozen=True):
+    """What a worker found when it loaded the job."""
+
+    plan: Plan
+    two_passes: bool
+    early_stopping: EarlyStopping | None
+    identity: dict[str, Any]  # What must not change when a run resumes.
+    parameters: int
+    gradient_bytes: int
+
+    def description(self) -> dict[str, Any]:
+        """What must be the same for all workers of a run."""
+        return self.identity | {
+            "steps": self.plan.steps,
+            "len(eval_data)": self.plan.eval_samples,
+            "eval_every": self.plan.eval_every,
+            "early_stopping": msgspec.to_builtins(self.early_stopping),
+            "loss": "a BatchLoss" if self.two_passes else "a function",
+        }
+
+
+class Profile(msgspec.Struct, frozen=True):
+    """Where a worker runs."""
+
+    arithmetic: str  # What the last bits depend on, besides the job.
+    machine: str
+    gpu: str | None
+    trusting: bool  # Its host lets engines that have no authentication use the network.
+
+
+class Hello(Message, frozen=True):
+    facts: Facts
+    profile: Profile
+    digest: str  # Of the initial weights.
+
+
+class Logs(Message, frozen=True):
+    """Also between hosts."""
+
+    records: list[Log]
+
+
+class Fatal(Message, frozen=True):
+    """Something that no retry will mend."""
+
+    error: str
+    in_job: bool
+
+
+class Retiring(Message, frozen=True):
+    """The worker has had SIGTERM."""
+
+
+class Goodbye(Message, frozen=True):
+    """The answer to `Stop`, after the last logs."""
+
+
+class Stop(Message, frozen=True):
+    """The run is over."""
+
+
+def error_of(fatal: Fatal) -> InstepError:
+    return JobError(fatal.error) if fatal.in_job else RunError(fatal.error)

@@ -1,0 +1,179 @@
+"""Optimizer steps and averaging rounds for a loop that decides by itself when to have them."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep.errors import JobError
+from instep.job import whole_number
+from instep.swarm.averaging import Contribution
+from instep.swarm.control import messages as m
+from instep.swarm.holdings import Holdings
+from instep.swarm.methods import Mixing
+from instep.swarm.peer import Peer
+from instep.swarm.rounds import Round, SomeRounds, State
+from instep.swarm.settings import group_size_of, names_of, read_compression
+from instep.swarm.values import Values, slot_for
+
+FORMAT = 1
+
+
+class TrainingStateAverager:
+    """Averages `optimizer`'s parameters with those of other peers. The model changes only in
+    `step`, `load_state_from_peers` and `load_state_dict`, so the loop needs no locks.
+
+    Args:
+        scheduler: Of `optimizer`, or a function that builds one. It follows `local_epoch`.
+        extra_tensors: Averaged too, such as BatchNorm's statistics.
+        statistics: Entries of the optimizer's state to average, such as `exp_avg_sq`.
+        offload: Keep the optimizer's state, and a copy of the parameters in fp32, in host memory.
+        delta_rule: Keep what the parameters have moved during a delayed round.
+        compression: `fp16`, `bf16` or `8bit`.
+        group_size: Average in groups of this many, drawn anew for each round.
+    """
+
+    def __init__(
+        self,
+        peer: Peer,
+        optimizer: torch.optim.Optimizer,
+        *,
+        scheduler: Any = None,
+        extra_tensors: Sequence[Tensor] = (),
+        statistics: Sequence[str] = (),
+        offload: bool = False,
+        delta_rule: bool = True,
+        compression: str | None = None,
+        group_size: int | None = None,
+    ) -> None:
+        read_compression(compression, of_changes=False)
+        statistics, group_size = names_of("statistics", statistics), group_size_of(group_size)
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        named = {f"parameter {n}": parameter for n, parameter in enumerate(parameters)}
+        extras = {f"extra {n}": tensor for n, tensor in enumerate(extra_tensors)}
+        self._holdings = holdings = Holdings(optimizer, named, lambda: extras, scheduler, offload)
+        self._method, self._delta_rule, self._epoch = Mixing(holdings), delta_rule, 0
+        self._values = Values(holdings, statistics, only_changed=False)
+        schema = m.Schema(
+            slots=[slot_for(n, named[n], compressed=True) for n in holdings.names]
+            + self._values.slots,
+            compression=compression,
+            group_size=group_size,
+            in_step=False,
+            settings={"the class": "TrainingStateAverager"} | holdings.describe(),
+        )
+        self._rounds = SomeRounds(peer, lambda: self._state(with_model=True), schema)
+        self._stepper = ThreadPoolExecutor(1, "instep-optimizer")
+        self._stepping: Future[None] | None = None
+        self.last_round: Round | None = None
+        """The latest round that has reached the model, with its contributors."""
+        peer._occupy(self._rounds)
+        peer._wait(lambda: self._rounds.seated)
+
+    @property
+    def local_epoch(self) -> int:
+        """It can be set to a later one, such as the swarm's, and the scheduler follows."""
+        return self._epoch
+
+    @local_epoch.setter
+    def local_epoch(self, epoch: int) -> None:
+        self._epoch = whole_number("local_epoch", epoch, least=self._epoch)
+        self._holdings.schedule(self._epoch)
+        self._rounds.reached(self._epoch)
+
+    def step(
+        self,
+        *,
+        optimizer_step: bool = False,
+        averaging_round: bool = False,
+        increment_epoch: bool = False,
+        delay_optimizer_step: bool = False,
+        delay_averaging: bool = False,
+        wait: bool = False,
+    ) -> None:
+        """Do what is asked for, in the order of the arguments.
+
+        A delayed optimizer step reaches the model in the next `step`. A delayed round does so in
+        the next that has `averaging_round` or `wait`, however soon it was done. A round begins when
+        all peers have asked for it, or one timeout after the first did.
+        """
+        holdings, delayed = self._holdings, optimizer_step and delay_optimizer_step
+        if delayed and (not holdings.offloaded or (averaging_round and not delay_averaging)):
+            raise JobError("a delayed optimizer step needs offload=True, and its round delayed too")
+        self._finish_stepping()
+        values = None
+        if (averaging_round or wait) and self._rounds.under_way:
+            values = self._values.take(1)  # Or the last round's mean would be sent again.
+            self._finish_round(self._delta_rule)
+        gradients = holdings.prepare(holdings.gradients()) if optimizer_step else None
+        if delayed:
+            self._stepping = self._stepper.submit(self._work, gradients, averaging_round, values)
+        else:
+            self._work(gradients, averaging_round, values)
+            holdings.publish()
+        if averaging_round and not delay_averaging:
+            self._finish_round(delta_rule=False)
+        if increment_epoch:
+            self.local_epoch += 1
+
+    def load_state_from_peers(self) -> bool:
+        """Take the state and the epoch of the furthest other peer. False if there is none."""
+        self.step(wait=True)
+        if (state := self._rounds.fetch()) is not None:
+            self.load_state_dict(state)
+        return state is not None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's, with the epoch and the scheduler."""
+        with self._rounds.lock:
+            return self._state(with_model=False)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if state_dict.get("format") != FORMAT:
+            raise JobError(f"that is not a TrainingStateAverager's state of format {FORMAT}")
+        self.step(wait=True)
+        with self._rounds.lock:
+            self._holdings.restore(state_dict)
+            self._epoch = state_dict["epoch"]
+        self._rounds.reached(self._epoch)
+
+    def close(self) -> None:
+        """What is delayed is dropped. The peer is left open."""
+        self._stepper.shutdown()
+        self._rounds.close()
+
+    def __enter__(self) -> "TrainingStateAverager":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _work(
+        self, gradients: dict[int, Tensor] | None, averaging: bool, values: dict[int, Tensor] | None
+    ) -> None:
+        with self._rounds.lock:
+            if gradients is not None:
+                self._holdings.step(gradients)
+            if averaging:
+                weight, tensors = self._method.seal(1)
+                tensors |= self._values.take(weight) if values is None else values
+                self._rounds.offer(Contribution(weight, tensors, m.Part(0)))
+
+    def _finish_stepping(self) -> None:
+        stepping, self._stepping = self._stepping, None
+        if stepping is not None:
+            stepping.result()
+            self._holdings.publish()
+
+    def _finish_round(self, delta_rule: bool) -> None:
+        commit, means = self._rounds.result()
+        count = len(self._holdings.masters)
+        with self._rounds.lock:
+            self._method.apply({n: mean for n, mean in means.items() if n < count}, delta_rule)
+            self._values.replace(means)
+        self.last_round = Round._of(commit)
+
+    def _state(self, with_model: bool) -> State:
+        return self._holdings.state(with_model) | {"format": FORMAT, "epoch": self._epoch}

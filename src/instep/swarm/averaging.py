@@ -1,0 +1,67 @@
+"""One round, from the members' contributions to the same means on each of them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from instep.swarm.compression import Memory, is_worth_it, power_sgd, top_k
+from instep.swarm.control.messages import Part, Schema
+from instep.swarm.settings import read_compression
+from instep.swarm.summing import Place, Term, all_reduce
+
+__all__ = ["Contribution", "Means", "Memory", "average"]
+
+Means = dict[int, Tensor]  # By slot, on the CPU. A slot that nobody had is left out.
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """Its tensors are only read, so it is good for another try."""
+
+    weight: float
+    tensors: dict[int, Tensor]  # By slot, times the weight.
+    part: Part
+
+
+def average(
+    place: Place, schema: Schema, own: Contribution | None, memory: Memory
+) -> tuple[Means, Memory]:
+    weights, stock = _take_stock(place, len(schema.slots), own)
+    senders = np.flatnonzero(weights).tolist()
+    kind, amount = read_compression(schema.compression)
+    plain: dict[int, Term] = {}
+    squeezed: dict[int, Term] = {}
+    for number in np.flatnonzero(stock.any(0)).tolist():
+        slot = schema.slots[number]
+        rounding = kind if slot.compressed and not amount else None
+        terms = squeezed if slot.compressed and is_worth_it(kind, amount, slot.shape) else plain
+        tensor = own.tensors.get(number) if own else None
+        weight = math.fsum(weights if slot.change else weights * stock[:, number])
+        terms[number] = Term(slot.shape, getattr(torch, slot.dtype), rounding, tensor, weight)
+    means = dict(zip(plain, all_reduce(place, senders, list(plain.values())), strict=True))
+    if squeezed:
+        if kind == "topk":
+            more, memory = top_k(place, senders, squeezed, amount, memory)
+        else:
+            more, memory = power_sgd(place, senders, squeezed, int(amount), memory)
+        means |= {number: total.div_(squeezed[number].divisor) for number, total in more.items()}
+    return means if place.rank in place.training else {}, memory
+
+
+def _take_stock(
+    place: Place, slots: int, own: Contribution | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Every member's weight, and for each member and slot whether it has it."""
+    rows = np.zeros((len(place.shares), 8 + slots), dtype=np.uint8)
+    if own is not None:
+        rows[place.rank, :8] = np.array([own.weight], dtype="<f8").view(np.uint8)
+        rows[place.rank, 8:][list(own.tensors)] = 1
+    tensors = list(torch.from_numpy(rows))
+    place.group.swap(
+        [(rank, tensors[place.rank]) for rank in place.others],
+        [(rank, tensors[rank]) for rank in place.others],
+    )
+    return rows[:, :8].copy().view("<f8")[:, 0], rows[:, 8:]

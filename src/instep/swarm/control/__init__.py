@@ -1,0 +1,1 @@
+"""The swarm's protocol: events and the time in, messages out. No torch, socket, clock or thread."""

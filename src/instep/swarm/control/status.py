@@ -1,0 +1,41 @@
+"""What the leading peer answers to `instep status`. `docs/machines.md` lists the keys."""
+
+from typing import Any
+
+from instep.swarm.control.board import Board
+from instep.swarm.control.messages import Card
+from instep.swarm.control.rounds import Rounds
+
+
+def describe_swarm(
+    leader: str, cards: dict[str, Card], board: Board, rounds: Rounds
+) -> dict[str, Any]:
+    view, reports = board.view, board.reports()
+
+    def state(name: str) -> str:
+        if cards[name].auxiliary:
+            return "helping"
+        if name in rounds.seats:
+            return "training" if rounds.seats[name].current else "joining"
+        return "training" if name in reports and not reports[name].observer else "watching"
+
+    def share(name: str) -> float:
+        return reports[name].speed / view.speed if name in reports and view.speed else 0.0
+
+    return {
+        "state": "running",
+        "strategy": "swarm",
+        "step": max(view.epoch, rounds.position.round),
+        "loss": None,
+        "settings": rounds.schema.settings if rounds.schema else {},
+        "samples_per_second": view.speed or None,
+        "driver": leader,
+        "hosts": [
+            {"name": name, "pid": card.peer.pid, "address": next(iter(card.peer.addresses), None)}
+            for name, card in cards.items()
+        ],
+        "members": [
+            {"name": name, "host": name, "state": state(name), "share": share(name)}
+            for name in cards
+        ],
+    }

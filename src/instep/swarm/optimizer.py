@@ -1,0 +1,324 @@
+"""`instep.Optimizer`: a swarm behind an ordinary optimizer's face."""
+
+import contextlib
+import dataclasses
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from instep.compute.layout import sparse_only
+from instep.errors import InstepError, JobError
+from instep.job import positive_number, whole_number
+from instep.swarm.averaging import Contribution
+from instep.swarm.control import messages as m
+from instep.swarm.control.logbook import Entry
+from instep.swarm.holdings import Holdings, is_finite
+from instep.swarm.methods import Changes, Gradients, Method, Mixing
+from instep.swarm.peer import Peer, log
+from instep.swarm.rounds import EveryRound, Round, State
+from instep.swarm.settings import Averaging
+from instep.swarm.tracker import GlobalProgress, ProgressTracker
+from instep.swarm.values import Values, slot_for
+
+FORMAT = 1
+_BACKLOG_ELEMENTS, _BACKLOG_ROUNDS = 2**26, (4, 1024)
+_CHECK_EVERY = 64  # Rounds between comparisons of the peers' weights.
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Trains `model` together with other peers, each on its own data. See `docs/swarm.md`.
+
+        with instep.Optimizer(inner, model=model, target_batch_size=4096, ticket=None) as opt:
+            for x, y in loader:
+                loss_fn(model(x), y).backward()
+                opt.step(batch_size=len(x))
+                opt.zero_grad()
+
+    Args:
+        inner: Any optimizer of `model`'s parameters.
+        target_batch_size: Samples, over all peers, after which an epoch ends with a round.
+        ticket: Of the swarm to join. Without one a swarm begins, and `ticket` invites to it.
+        listen: `HOST:PORT` at which peers on other machines reach this one.
+        peer: In place of `ticket` and `listen`, for further options. It is left open.
+        scheduler: Of `inner`, or a function that builds one. It is stepped once per epoch.
+        clip_grad_norm: For the gradient that `inner` gets: the swarm's mean, or a local step's.
+        offload: Keep `inner`'s state, and a copy of the parameters in fp32, in host memory.
+    """
+
+    _step_supports_amp_scaling = (
+        True  # So `GradScaler` leaves `grad_scale` here, and skips nothing.
+    )
+
+    def __init__(
+        self,
+        inner: torch.optim.Optimizer,
+        *,
+        model: nn.Module,
+        target_batch_size: int,
+        ticket: str | os.PathLike[str] | None = None,
+        listen: str | None = None,
+        peer: Peer | None = None,
+        averaging: Averaging = Averaging(),  # noqa: B008 - It is frozen.
+        scheduler: Any = None,
+        clip_grad_norm: float | None = None,
+        offload: bool = False,
+    ) -> None:
+        _check_arguments(inner, model, averaging, peer is not None and (ticket or listen))
+        target = whole_number("target_batch_size", target_batch_size)
+        clip = None if clip_grad_norm is None else positive_number("clip_grad_norm", clip_grad_norm)
+        super().__init__(inner.param_groups, inner.defaults)
+        named = dict(model.named_parameters())
+        self._holdings = Holdings(
+            inner, named, lambda: dict(model.named_buffers()), scheduler, offload
+        )
+        self.param_groups, self.state = inner.param_groups, self._holdings.stepper.state
+        self._averaging, self._method = averaging, _method(self._holdings, model, averaging, clip)
+        self._values = Values(self._holdings, averaging.statistics, only_changed=True)
+        self._forget_work()
+        self._dropped = 0
+        self._on_round: Callable[[Entry], None] = lambda entry: None
+        self.last_round: Round | None = None
+        """The latest round that has reached the model, with its contributors."""
+        schema = self._schema({"target_batch_size": target, "clip_grad_norm": clip})
+        position = m.Position(0, self._holdings.digest())
+        with contextlib.ExitStack() as cleanup:
+            self._peer = peer or cleanup.enter_context(Peer(ticket, listen=listen))
+            self._rounds = EveryRound(self._peer, self, schema, position, int(averaging.delayed))
+            self._peer._occupy(self._rounds)
+            cleanup.callback(self._rounds.close)
+            self._peer._wait(lambda: self._rounds.seated)
+            self._tracker = ProgressTracker(self._peer, target)
+            cleanup.callback(self._tracker._detach)
+            self._cleanup = cleanup.pop_all()
+
+    @property
+    def ticket(self) -> str:
+        """Invites another peer. Whoever has it is trusted."""
+        return self._peer.ticket
+
+    @property
+    def local_epoch(self) -> int:
+        """The epochs that the swarm had ended when this peer last stepped."""
+        return self._rounds.book.epoch
+
+    @property
+    def global_progress(self) -> GlobalProgress:
+        return self._tracker.global_progress
+
+    def step(  # type: ignore[override]
+        self, closure: Callable[[], Any] | None = None, *, batch_size: int
+    ) -> Any:
+        """Count the parameters' gradients, which are a mean over `batch_size` samples.
+
+        If that ends the epoch, this waits for the round and changes the model. With a
+        `batch_size` of 0 it only catches up with the swarm.
+        """
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        samples = whole_number("batch_size", batch_size, least=0)
+        scale = getattr(self, "grad_scale", None)
+        self._step(samples, samples, 1.0 if scale is None else float(scale))
+        return loss
+
+    def load_state_from_peers(self) -> None:
+        """Take the swarm's state now, and not at the first `step`, whose batch would be wasted."""
+        with self._tracker.pause_updates():
+            self._rounds.catch_up()
+        if self._tracker.local_progress.epoch != self.local_epoch or not self._samples:
+            self._tracker.update_epoch(self.local_epoch)
+
+    def synchronize(self) -> None:
+        """Give the model the swarm's weights of `local_epoch`, as before saving or evaluating it.
+
+        It waits for a delayed round, and drops local steps that no round has taken yet.
+        """
+        with self._tracker.pause_updates():
+            self._rounds.apply_up_to(self.local_epoch)
+            while self._rounds.book.stale:
+                self.load_state_from_peers()
+                self._rounds.apply_up_to(self.local_epoch)
+        if isinstance(self._method, Changes) and self._samples:
+            with self._rounds.lock:
+                self._forget_work()
+            self._tracker.update_epoch(self.local_epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """`inner`'s, with the epoch, the scheduler and the outer optimizer. It resumes a swarm."""
+        with self._rounds.lock:
+            return self._take_state(with_model=False)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load the model's weights first. Of the states in a swarm, the furthest is kept."""
+        if state_dict.get("format", FORMAT) > FORMAT:
+            raise JobError(
+                f"the state has format {state_dict['format']}: upgrade instep to read it"
+            )
+        if "format" not in state_dict or state_dict["method"].keys() != self._method.state().keys():
+            raise JobError(
+                "that is not the state of an instep.Optimizer with this one's local_steps. Load an "
+                "ordinary optimizer's state into `inner`, before wrapping it"
+            )
+        with self._rounds.lock:
+            self._restore(dict(state_dict))
+            position = m.Position(state_dict["epoch"], self._holdings.digest())
+            with self._peer._changed:
+                self._rounds.book.start_from(position)
+        self._peer._wait(lambda: self._rounds.seated)
+        self._tracker.update_epoch(self.local_epoch)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_holdings"):
+            raise JobError("a swarm's parameters are fixed: add the group before wrapping")
+        super().add_param_group(param_group)
+
+    def close(self) -> None:
+        """Leave the swarm, which goes on. A delayed round gets one timeout to end."""
+        book = self._rounds.book
+        with self._cleanup, contextlib.suppress(InstepError):
+            self._peer._wait(
+                lambda: book.stale or book.position.round >= book.epoch, self._peer._timeout
+            )
+
+    def __enter__(self) -> "Optimizer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("an instep.Optimizer holds connections: save its state_dict instead")
+
+    @torch.no_grad()
+    def _step(
+        self, samples: int, weight: float, scale: float, figures: m.Figures | None = None
+    ) -> bool:
+        """Returns whether the gradients were finite."""
+        rounds, tracker, book = self._rounds, self._tracker, self._rounds.book
+        self._peer._check()
+        gradients = self._holdings.gradients() if samples and weight else {}
+        finite = is_finite(*gradients.values())
+        tracker._count(samples, useful=finite)
+        with rounds.lock:
+            with self._peer._changed:
+                in_time = not book.overtaken
+            if in_time and finite:
+                self._take(gradients, samples, weight, scale, figures or {})
+            counted = self._samples
+        self._watch(finite, scaled=scale > 1)
+        if not in_time:
+            self.load_state_from_peers()
+        elif tracker._report_and_ask(counted) if samples else tracker.ready_to_update_epoch:
+            with tracker.pause_updates():
+                rounds.end_epoch()
+            self.load_state_from_peers()
+        return finite
+
+    def _take(
+        self,
+        gradients: dict[int, Any],
+        samples: int,
+        weight: float,
+        scale: float,
+        figures: m.Figures,
+    ) -> None:
+        if gradients:
+            self._method.add(gradients, weight, scale)
+        self._samples, self._weight = self._samples + samples, self._weight + weight
+        for name, (total, count) in figures.items():
+            before = self._figures.get(name, (0.0, 0.0))
+            self._figures[name] = before[0] + total, before[1] + count
+
+    def _watch(self, finite: bool, scaled: bool) -> None:
+        """An overflow is how a `GradScaler` finds its scale."""
+        if not finite and not scaled:
+            self._dropped += 1
+            if self._dropped.bit_count() == 1:
+                log.warning(
+                    "gradients that are not finite were left out (%d batches)", self._dropped
+                )
+
+    def _forget_work(self) -> None:
+        self._samples: int = 0
+        self._weight: float = 0.0
+        self._figures: m.Figures = {}
+
+    def _schema(self, settings: dict[str, Any]) -> m.Schema:
+        holdings, averaging = self._holdings, self._averaging
+        slots = [
+            slot_for(name, parameter, self._method.sends_changes, compressed=True)
+            for name, parameter in zip(holdings.names, holdings.parameters, strict=True)
+        ] + self._values.slots
+        elements = max(sum(math.prod(slot.shape) for slot in slots), 1)
+        least, most = _BACKLOG_ROUNDS
+        own = dataclasses.asdict(averaging) | {"statistics": list(averaging.statistics)}
+        return m.Schema(
+            slots=slots,
+            compression=averaging.compression,
+            group_size=averaging.group_size,
+            most_backlog=min(max(_BACKLOG_ELEMENTS // elements, least), most),
+            settings={"the class": "Optimizer"} | settings | own | holdings.describe(),
+        )
+
+    # For the rounds, which hold the lock.
+
+    @torch.no_grad()
+    def _seal(self) -> Contribution | None:
+        part, weight = m.Part(self._samples, self._figures), self._weight
+        self._forget_work()
+        if not part.samples:
+            return None
+        weight, tensors = self._method.seal(weight)
+        if not weight and self._averaging.local_steps:
+            log.warning("this peer's parameters are not finite, and were left out of the round")
+            return None
+        return Contribution(weight, tensors | (self._values.take(weight) if weight else {}), part)
+
+    @torch.no_grad()
+    def _apply(self, entry: Entry) -> None:
+        position, count = entry.commit.position, len(self._holdings.masters)
+        self._method.apply({n: mean for n, mean in entry.means.items() if n < count})
+        self._values.replace(entry.means)
+        self.last_round = Round._of(entry.commit)
+        self._on_round(entry)
+        self._holdings.schedule(position.round)
+        if position.round % _CHECK_EVERY == 1 and (value := self._method.checksum()) is not None:
+            self._peer._tell(m.Checksum(position, value))
+
+    def _resume(self, keep_progress: bool) -> None:
+        self._method.resume(keep_progress)
+        if self._averaging.local_steps:
+            self._holdings.schedule(self.local_epoch)
+
+    def _take_state(self, with_model: bool = True) -> State:
+        own = {"format": FORMAT, "epoch": self._rounds.book.applied.round}
+        return self._holdings.state(with_model) | own | {"method": self._method.state()}
+
+    def _restore(self, state: State) -> None:
+        self._holdings.restore(state)
+        self._method.restore(state["method"])
+        self._values.settle()
+        self._forget_work()
+
+
+def _check_arguments(inner: Any, model: Any, averaging: Any, both: Any) -> None:
+    for name, value, kind in (
+        ("inner", inner, torch.optim.Optimizer),
+        ("model", model, nn.Module),
+        ("averaging", averaging, Averaging),
+    ):
+        if not isinstance(value, kind):
+            raise JobError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
+    if both:
+        raise JobError("give `ticket` and `listen` to the Peer, or leave `peer` out")
+
+
+def _method(holdings: Holdings, model: nn.Module, how: Averaging, clip: float | None) -> Method:
+    if not how.local_steps:
+        return Gradients(holdings, clip, sparse_only(model))
+    if how.group_size:
+        return Mixing(holdings, clip)
+    return Changes(holdings, clip, how.outer_lr, how.outer_momentum)

@@ -1,0 +1,59 @@
+"""What a host and its workers say to each other when a `Job` is run as a swarm."""
+
+from instep.events import Record
+from instep.hosting.messages import Fatal, Goodbye, Hello, Logs, Retiring, Stop
+from instep.net.message import Message, Parcel
+from instep.swarm.settings import Averaging
+
+
+class Enter(Parcel, frozen=True, kw_only=True):
+    """The pieces are a checkpoint's state, if there is one to go on from."""
+
+    ticket: str
+    may_begin: bool
+    averaging: Averaging
+    timeout: float
+    listen: str | None = None
+    advertise: str | None = None
+    outbound_only: bool = False
+
+
+class Begin(Message, frozen=True):
+    pass
+
+
+class Appoint(Message, frozen=True):
+    """Of a host's workers, this one evaluates and gives the checkpoints and the model."""
+
+    evaluated: int
+
+
+class TakeCheckpoint(Message, frozen=True):
+    at_once: bool = False  # Otherwise when the epoch ends.
+
+
+class Invitation(Message, frozen=True):
+    """Once a worker is in the swarm, and again when its ticket changes."""
+
+    ticket: str
+
+
+class Recorded(Message, frozen=True):
+    record: Record
+    evaluation: bool = False
+
+
+class CheckpointTaken(Parcel, frozen=True):
+    step: int
+    error: str | None = None
+
+
+class Trained(Parcel, frozen=True):
+    step: int
+    digest: str
+
+
+ToWorker = Enter | Begin | Appoint | TakeCheckpoint | Stop
+FromWorker = (
+    Invitation | Recorded | CheckpointTaken | Trained | Hello | Logs | Fatal | Retiring | Goodbye
+)

@@ -1,0 +1,252 @@
+"""A process's place in a swarm: one thread that serves its links, whatever the loop is doing."""
+
+import atexit
+import contextlib
+import hashlib
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from instep.errors import InstepError, JobError, RunError
+from instep.job import positive_number
+from instep.net import addresses, peers
+from instep.net.inquiry import Inquiry
+from instep.net.link import Bell, wait
+from instep.net.message import Message
+from instep.net.network import Network
+from instep.net.ticket import Ticket, find_ticket
+from instep.swarm.control import messages as m
+from instep.swarm.control.node import Adrift, Node
+from instep.swarm.identity import Keys
+from instep.swarm.mesh import Mesh
+from instep.swarm.seat import Helper, Occupant, Seat
+
+DEFAULT_TIMEOUT = 5.0
+_TICKET_ADDRESSES = 16
+
+log = logging.getLogger("instep")
+
+
+def new_ticket(listen: Iterable[str]) -> str:
+    """A ticket for peers that start in any order, some of which `listen` at these addresses."""
+    found = [
+        addresses.resolve("listen", a) for a in ([listen] if isinstance(listen, str) else listen)
+    ]
+    if not found or any(host == addresses.EVERYWHERE or not port for host, port in found):
+        raise JobError("a ticket needs addresses at which peers can be reached, each with its port")
+    return Ticket(addresses=tuple(f"{host}:{port}" for host, port in found)).text()
+
+
+class Peer:
+    """This process as one of a swarm's equals. Close it, or use it in a `with` block.
+
+    Args:
+        ticket: The text, or a file that holds it. Without one, this peer begins a swarm. So does a
+            peer whose own address is in the ticket, if it finds none of the others.
+        listen: `HOST:PORT`. By default loopback, or the interface that leads to the swarm.
+        advertise: A public `HOST:PORT` that leads to `listen`.
+        outbound_only: Open no port.
+        auxiliary: Train nothing, and only help the others to average.
+        bandwidth: Mbit/s. A peer's share of the averaging follows it.
+        timeout: Seconds after which the swarm goes on without a silent peer. By default the
+            swarm's, or 5.
+    """
+
+    _may_begin = False  # Whether it begins the ticket's swarm, should it find none of its peers.
+
+    def __init__(
+        self,
+        ticket: str | os.PathLike[str] | None = None,
+        *,
+        listen: str | None = None,
+        advertise: str | None = None,
+        outbound_only: bool = False,
+        auxiliary: bool = False,
+        bandwidth: float | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if outbound_only and (listen or advertise or auxiliary or ticket is None):
+            raise JobError("an outbound-only peer needs a ticket, and can neither listen nor help")
+        bandwidth = None if bandwidth is None else positive_number("bandwidth", bandwidth)
+        timeout = None if timeout is None else positive_number("timeout", timeout)
+        self._ticket = given = Ticket() if ticket is None else find_ticket(ticket)
+        bind = addresses.resolve("listen", listen) if listen else (addresses.LOOPBACK, 0)
+        public = addresses.resolve("advertise", advertise) if advertise else None
+        named = not set(given.addresses).isdisjoint(addresses.reachable_at(*bind, public))
+        founder = ticket is None or named or self._may_begin
+        about, found = ({}, None) if founder else _inquire(given)
+        if found and not listen:
+            bind = addresses.address_towards(found.partition(":")[0]), 0
+        self._timeout = timeout or about.get("timeout", DEFAULT_TIMEOUT)
+        self._network, keys = Network(given.secret, m.BetweenPeers, self._timeout), Keys()
+        own: tuple[str, ...] = ()
+        try:
+            if not outbound_only:
+                port = self._network.listen("{}:{}".format(*bind))
+                own = addresses.reachable_at(bind[0], port, public)
+        except BaseException:
+            self._network.close()
+            raise
+        machine = hashlib.blake2b(addresses.machine_name().encode(), digest_size=8).hexdigest()
+        keys.card = m.Card(peers.Peer(keys.name, own, os.getpid()), machine, bandwidth, auxiliary)
+        self._assemble(keys, found)
+        self._node.start(
+            [*reversed(given.addresses), *filter(None, [found])], founder, time.monotonic()
+        )
+        self._thread = threading.Thread(target=self._serve, name="instep-peer", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+        try:
+            if auxiliary:
+                self._occupy(Helper(self._tell))
+            self._wait(lambda: self._welcomed)
+        except BaseException:
+            self.close()
+            raise
+
+    def _assemble(self, keys: Keys, found: str | None) -> None:
+        self.name, self._card, perform = keys.name, keys.card, self._network.perform
+        self._bell, self._pid = Bell(), os.getpid()
+        self._calls: deque[Callable[[], None]] = deque()
+        self._changed = threading.Condition()  # Guards all that the parts share with the thread.
+        self._error: BaseException | None = None
+        self._reminder: tuple[float, Callable[[], None]] | None = None
+        self._welcomed = self._closed = False
+        self._tracker: Callable[[Message], None] | None = None
+        self._node = Node(keys.card, keys, self._timeout, perform, self._deliver)
+        self._mesh = Mesh(keys.card, perform, self._node.tell, lambda *a: self._seat.arrive(*a))
+        self._mesh.proven = found
+        self._seat: Seat = Seat(keys.name, self._mesh, self._node.tell, self._soon)
+
+    @property
+    def ticket(self) -> str:
+        """An invitation, with the addresses of the peers that this one knows now."""
+        known = (*self._card.peer.addresses, *reversed(list(self._node.membership.known)))
+        return Ticket(self._ticket.secret, known[:_TICKET_ADDRESSES]).text()
+
+    def close(self) -> None:
+        """Leave the swarm, which goes on. No thread or port is left."""
+        atexit.unregister(self.close)
+        if self._closed or os.getpid() != self._pid:  # A forked child has no part in the swarm.
+            return
+        self._closed = True
+        self._bell.ring()
+        self._thread.join()
+        self._bell.close()
+
+    def __enter__(self) -> "Peer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # For the parts.
+
+    def _soon(self, call: Callable[[], None]) -> None:
+        self._calls.append(call)
+        self._bell.ring()
+
+    def _tell(self, message: Message) -> None:
+        self._soon(lambda: self._node.tell(message))
+
+    def _remind(self, moment: float, call: Callable[[], None]) -> None:
+        """Unless a reminder is set already. With the lock held."""
+        if self._reminder is None:
+            self._reminder = moment, call
+            self._bell.ring()
+
+    def _fail(self, error: BaseException) -> None:
+        def fail() -> None:
+            raise error
+
+        self._soon(fail)
+
+    def _check(self) -> None:
+        if isinstance(self._error, InstepError):
+            raise type(self._error)(str(self._error))
+        if self._error is not None:
+            raise RunError(f"the peer's thread has failed: {self._error!r}") from self._error
+        if self._closed:
+            raise RunError("this peer has left the swarm")
+
+    def _wait(self, condition: Callable[[], Any], timeout: float | None = None) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._error or self._closed or condition(), timeout)
+            self._check()
+            return bool(condition())
+
+    def _occupy(self, occupant: Occupant | None) -> None:
+        """None gives the seat up."""
+        if occupant is not None and self._seat.occupant is not None:
+            raise JobError(
+                "a peer takes one Optimizer or TrainingStateAverager, and an auxiliary none"
+            )
+
+        def greet() -> None:
+            if occupant is None:
+                self._seat.leave()
+                self._node.tell(m.Unseated())
+            elif self._welcomed:
+                occupant.receive(m.Welcome())
+
+        with self._changed:
+            self._seat.occupant = occupant
+        self._soon(greet)
+
+    # On the thread.
+
+    def _serve(self) -> None:
+        node, network, bell = self._node, self._network, self._bell
+        events: list[peers.Heard | peers.Closed] = []
+        try:
+            while not self._closed:
+                node.handle([e for e in events if not self._mesh.takes(e)], time.monotonic())
+                while self._calls:
+                    while self._calls:
+                        self._calls.popleft()()
+                    node.handle([], time.monotonic())
+                deadline = min(filter(None, (node.deadline, self._reminded())), default=None)
+                seconds = deadline and deadline - time.monotonic()
+                ready = wait([*network.sources, *bell.sources], seconds)
+                bell.clear(ready)
+                events = network.take(ready)
+        except Exception as error:  # noqa: BLE001 - The loop raises it at its next call.
+            self._error = error
+        node.membership.leave()
+        if exchanger := self._seat.leave():
+            exchanger.join(self._timeout)
+        network.close()
+        with self._changed:
+            self._changed.notify_all()
+
+    def _reminded(self) -> float | None:
+        """Returns when the next reminder is due."""
+        with self._changed:
+            if self._reminder and time.monotonic() >= self._reminder[0] and not self._closed:
+                self._reminder[1]()
+            return self._reminder[0] if self._reminder else None
+
+    def _deliver(self, message: Message) -> None:
+        if isinstance(message, m.Rejected):
+            raise JobError(f"the swarm refuses this peer: {message.reason}")
+        if isinstance(message, m.Notice):
+            log.log(logging.getLevelName(message.log.level), "%s", message.log.message)
+            return
+        with self._changed:
+            if isinstance(message, m.Welcome | Adrift):
+                self._welcomed = isinstance(message, m.Welcome)
+            if self._tracker is not None and isinstance(message, m.Welcome | m.View):
+                self._tracker(message)
+            self._seat.receive(message)
+            self._changed.notify_all()
+
+
+def _inquire(ticket: Ticket) -> tuple[dict[str, Any], str]:
+    with contextlib.closing(Inquiry(ticket, coming=False)) as inquiry:
+        if (strategy := inquiry.about.get("strategy")) != "swarm":
+            raise JobError(f"the ticket is that of a {strategy} run: join it with `instep join`")
+        return inquiry.about, inquiry.address

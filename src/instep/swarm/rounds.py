@@ -1,0 +1,252 @@
+"""The two ways of sitting in a swarm's rounds: for all of them, or for those that one asks for."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import msgspec
+
+from instep.errors import RunError
+from instep.net.message import Message
+from instep.state import codec
+from instep.swarm.averaging import Contribution, Means
+from instep.swarm.control import messages as m
+from instep.swarm.control.logbook import Entry, Logbook
+from instep.swarm.control.node import Adrift
+from instep.swarm.peer import Peer
+
+State = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Round:
+    """A round whose result has reached the model."""
+
+    number: int
+    contributors: dict[str, int]
+    """The peers whose tensors are in the mean, by name, each with its number of samples."""
+
+    @classmethod
+    def _of(cls, commit: m.Commit) -> "Round":
+        return cls(commit.position.round, {n: part.samples for n, part in commit.parts.items()})
+
+
+class _Sitter:
+    """`lock` is for whoever reads or changes the model. It is taken before the peer's own."""
+
+    def __init__(self, peer: Peer, state: Callable[[], State]) -> None:
+        self._peer, self._state = peer, state
+        self.lock = threading.RLock()
+        self._packer = ThreadPoolExecutor(1, "instep-state")
+
+    def close(self) -> None:
+        self._peer._occupy(None)
+        self._packer.shutdown()
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:  # noqa: BLE001 - The loop raises it at its next call.
+                self._peer._fail(error)
+
+        self._packer.submit(guarded)
+
+    def _export(self, request: int, pack: Callable[[], State]) -> None:
+        try:
+            with self.lock:
+                self._peer._tell(m.State(request, pieces=[codec.dumps(pack())]))
+        except codec.UnstorableError as error:
+            self._peer._tell(m.State(request, f"in the optimizer, {error}", pieces=[]))
+
+    @staticmethod
+    def _unpack(message: m.State) -> State:
+        if message.error is not None:
+            raise RunError(f"the swarm cannot give its state: {message.error}")
+        state: State = codec.loads(b"".join(message.pieces))
+        return state
+
+
+class Trainee(Protocol):
+    """All are called with the lock held."""
+
+    def _seal(self) -> Contribution | None: ...
+
+    def _apply(self, entry: Entry) -> None: ...
+
+    def _resume(self, keep_progress: bool) -> None: ...
+
+    def _take_state(self) -> State: ...
+
+    def _restore(self, state: State) -> None: ...
+
+
+class EveryRound(_Sitter):
+    def __init__(
+        self, peer: Peer, trainee: Trainee, schema: m.Schema, position: m.Position, delay: int
+    ) -> None:
+        super().__init__(peer, trainee._take_state)
+        self._trainee, self._delay = trainee, delay
+        self.book: Logbook[Contribution, State] = Logbook(schema, position, peer._tell)
+
+    @property
+    def seated(self) -> bool:
+        return self.book.seated
+
+    # On the loop's thread.
+
+    def end_epoch(self) -> None:
+        with self.lock:
+            self.contribution(self.book.epoch + 1)
+            with self._peer._changed:
+                self.book.end_epoch()
+        self.apply_up_to(self.book.epoch - self._delay)
+
+    def apply_up_to(self, round_: int) -> None:
+        book, peer = self.book, self._peer
+        peer._wait(lambda: book.stale or book.position.round >= round_)
+        with self.lock:
+            while True:
+                with peer._changed:
+                    entry = book.next_entry(round_)
+                if entry is None:
+                    break
+                self._trainee._apply(entry)
+            self._trainee._resume(keep_progress=book.applied.round < book.epoch)
+
+    def catch_up(self) -> None:
+        """On return the loop's next batch will count, unless the swarm moves on meanwhile."""
+        book, peer = self.book, self._peer
+        while True:
+            with peer._changed:
+                if not book.overtaken:
+                    return
+                book.come_back()
+            if book.stale or not book.seated:
+                peer._wait(lambda: book.withdrawn or (book.seated and not book.downloading))
+            with self.lock:
+                with peer._changed:
+                    state = book.take_incoming()
+                if state is not None:
+                    self._trainee._restore(state)
+            if book.overtaken and not book.stale:
+                self.end_epoch()
+
+    # On other threads.
+
+    def contribution(self, round_: int) -> Contribution | None:
+        changed = self._peer._changed
+        with changed:
+            if not self.book.lacks(round_):
+                return self.book.contribution(round_)
+        with self.lock:
+            with changed:
+                lacking = self.book.lacks(round_)
+            contribution = self._trainee._seal() if lacking else None
+            with changed:
+                self.book.seal(round_, contribution)
+                return self.book.contribution(round_)
+
+    def committed(self, commit: m.Commit, means: Means) -> None:
+        self.book.committed(Entry(commit, means))
+
+    def receive(self, message: Message) -> None:
+        match message:
+            case m.Welcome() | m.Unseated():
+                self.book.offer()
+            case Adrift():
+                self.book.adrift()
+            case m.Seated():
+                self.book.take_seat(message)
+            case m.Export(request):
+                self._in_background(lambda: self._export(request, self._pack))
+            case m.State() if self.book.awaits(message.token):
+                self._in_background(lambda: self._download(message))
+
+    def _pack(self) -> State:
+        with self._peer._changed:
+            state, applied, queue = self.book.incoming, self.book.applied, list(self.book.queue)
+        entries = [(msgspec.json.encode(commit).decode(), means) for commit, means in queue]
+        return {"state": state or self._state(), "applied": tuple(applied), "queue": entries}
+
+    def _download(self, message: m.State) -> None:
+        packed = self._unpack(message)
+        queue = [
+            Entry(msgspec.json.decode(c, type=m.Commit), means) for c, means in packed["queue"]
+        ]
+        with self._peer._changed:
+            if self.book.awaits(message.token):
+                self.book.downloaded(packed["state"], m.Position(*packed["applied"]), queue)
+                self._peer._changed.notify_all()
+
+
+class SomeRounds(_Sitter):
+    def __init__(self, peer: Peer, state: Callable[[], State], schema: m.Schema) -> None:
+        super().__init__(peer, state)
+        self._schema, self._round, self._epoch = schema, 0, 0
+        self._offered: Contribution | None = None
+        self._result: Entry | None = None
+        self._fetching = False
+        self._fetched: m.State | None = None
+        self.seated = False
+
+    @property
+    def under_way(self) -> bool:
+        with self._peer._changed:
+            return self._offered is not None or self._result is not None
+
+    def offer(self, contribution: Contribution) -> None:
+        with self._peer._changed:
+            self._offered = contribution
+            self._ask()
+
+    def result(self) -> Entry:
+        self._peer._wait(lambda: self._result)
+        assert self._result is not None
+        result, self._result = self._result, None
+        return result
+
+    def reached(self, epoch: int) -> None:
+        self._epoch = epoch
+        self._peer._tell(m.Reached(epoch))
+
+    def fetch(self) -> State | None:
+        with self._peer._changed:
+            self._fetching, self._fetched = True, None
+            if self.seated:
+                self._peer._tell(m.Fetch())
+        self._peer._wait(lambda: self._fetched)
+        assert self._fetched is not None
+        fetched, self._fetched = self._fetched, None
+        return self._unpack(fetched) if fetched.pieces or fetched.error else None
+
+    def contribution(self, round_: int) -> Contribution | None:
+        return self._offered
+
+    def committed(self, commit: m.Commit, means: Means) -> None:
+        self._round = commit.position.round
+        if self._peer.name in commit.parts:
+            self._offered, self._result = None, Entry(commit, means)
+        self._ask()
+
+    def receive(self, message: Message) -> None:
+        match message:
+            case m.Welcome() | m.Unseated():
+                self.seated = False
+                self._peer._tell(m.Offer(0, m.Position(self._round, ""), self._schema))
+            case m.Seated(round=round_):
+                self.seated, self._round = True, round_
+                self.reached(self._epoch)
+                self._ask()
+                if self._fetching:
+                    self._peer._tell(m.Fetch())
+            case m.Export(request):
+                self._in_background(lambda: self._export(request, self._state))
+            case m.State() if self._fetching:
+                self._fetching, self._fetched = False, message
+
+    def _ask(self) -> None:
+        if self._offered is not None and self.seated:
+            self._peer._tell(m.Ready(self._round + 1))

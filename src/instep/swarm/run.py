@@ -1,0 +1,253 @@
+"""One host of `--strategy swarm`. It starts workers, which are the peers, and keeps the folder."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from typing import Any
+
+import msgspec
+
+from instep.errors import JobError, RunError
+from instep.events import Evaluated, Event, Finished, Log, Started, Stepped
+from instep.hosting.crew import Crew, Site, Trade
+from instep.hosting.messages import Fatal, Retiring, error_of
+from instep.hosting.news import Arrived, Deserted, Dismiss, Lost, News, Outcome, Received
+from instep.hosting.options import DEFAULT_TIMEOUT, Options
+from instep.hosting.orders import refuse_in_worker
+from instep.hosting.store import Store, ticket_in
+from instep.launch.cluster import find_rank
+from instep.launch.signals import StopSignals
+from instep.launch.source import Source
+from instep.net import addresses
+from instep.net.link import Bell, wait
+from instep.net.message import Message
+from instep.net.ticket import Ticket, parse_ticket
+from instep.plan import Progress
+from instep.report.records import History
+from instep.report.reporter import Reporter
+from instep.report.terminal import terminal
+from instep.state.checkpoints import Origin
+from instep.state.folder import read_records
+from instep.swarm import orders as o
+from instep.swarm.settings import Averaging
+
+_TRADE = Trade("instep.swarm.worker", o.FromWorker, o.Recorded)
+_LEAVE_SECONDS = 7.0  # How long a stop signal waits for a worker to hand over its state.
+
+
+class SwarmRun:
+    def __init__(
+        self,
+        source: Source,
+        options: Options,
+        averaging: Averaging,
+        about: dict[str, Any] | None,
+        history: History | None,
+    ) -> None:
+        """`about` is the status of the swarm that this host joins."""
+        reach, rank = options.reach, find_rank(os.environ)
+        if reach.ray or reach.trust_network or (rank and rank.size > 1 and not about):
+            raise JobError("a swarm uses neither Ray, a launcher's ranks nor --trust-network")
+        self._bind = addresses.resolve("listen", reach.listen) if reach.listen else None
+        if self._bind:
+            addresses.check_free(*self._bind)
+        theirs = (about or {}).get("settings", {})
+        known = {f.name: theirs[f.name] for f in dataclasses.fields(averaging) if f.name in theirs}
+        self._source, self._options, self._history = source, options, history
+        self._averaging, self._joins = dataclasses.replace(averaging, **known), about is not None
+        self._site = Site(
+            prefix=f"{addresses.host_name()}." if about else "",
+            threads=options.threads or (about or {}).get("threads", 1),
+            timeout=options.timeout or (about or {}).get("timeout", DEFAULT_TIMEOUT),
+        )
+        self._reporter, self._progress = Reporter(), Progress()
+        self._store: Store | None = None
+        self._waiting: list[str] = []  # Workers that have loaded the job,
+        self._entering: list[str] = []  # are on their way into the swarm,
+        self._inside: list[str] = []  # and are in it. The first of those is appointed.
+        self._idle: list[str] = []  # Those inside that have not been told to begin.
+        self._port_holder: str | None = None
+        self._saved_at, self._saving = time.monotonic(), options.storage.out is not None
+        self._leave_by: float | None = None
+
+    def execute(self) -> Outcome | None:
+        """Whether it returns or raises, no process is left and all reports are written."""
+        refuse_in_worker()
+        storage, reporter = self._options.storage, self._reporter
+        with StopSignals() as signals, contextlib.ExitStack() as reports:
+            reporter.add("the terminal", terminal(progress=True, every_step=True))
+            reporter.open()
+            reports.callback(reporter.close)
+            if storage.out is not None:
+                self._store = Store(storage.out, storage.checkpoint_to, reporter)
+                reports.callback(self._store.folder.close)
+                reports.callback(self._store.wait)
+            with contextlib.closing(Bell()) as bell:
+                signals.on_signal = bell.ring
+                self._crew = Crew(
+                    self._source, self._options, _TRADE, self._site, bell, reporter.emit
+                )
+                with contextlib.closing(self._crew):
+                    self._crew.start()
+                    self._begin(signals)
+                    outcome = self._serve(signals)
+            self._conclude(outcome)
+            return outcome
+
+    def _begin(self, signals: StopSignals) -> None:
+        hello, self._waiting = self._crew.assemble(signals.check)
+        facts, store, former = hello.facts, self._store, ticket_in(self._options.storage.out)
+        self._ticket = self._options.reach.ticket or former or Ticket()
+        if store is not None:
+            foreign = self._joins and (former is None or former.secret != self._ticket.secret)
+            if foreign and store.folder.metrics.exists():
+                note = "holds another run than the ticket's: choose another folder"
+                raise RunError(f"{store.folder.path} {note}")
+            job = facts.identity | {"strategy": "swarm", "local_steps": self._averaging.local_steps}
+            if checkpoint := store.begin(Origin(job, "a swarm's"), facts.plan.steps):
+                self._progress = checkpoint.progress
+            store.add_sinks([])
+        if self._history is not None:
+            if store is not None:
+                self._history.steps += read_records(store.folder.metrics)
+                self._history.evaluations += read_records(store.folder.evaluations)
+            self._reporter.add("the history", self._history)
+        self._reporter.open()
+        device, step = "cpu" if hello.profile.gpu is None else "cuda", self._progress.step
+        self._reporter.emit(
+            Started(len(self._waiting), device, facts.parameters, step, facts.plan.steps)
+        )
+
+    def _serve(self, signals: StopSignals) -> Outcome | None:
+        while True:
+            if signals.received:
+                self._leave()
+            if self._leave_by is None:
+                self._let_in()
+            elif not (self._saving and self._inside) or time.monotonic() >= self._leave_by:
+                return None
+            seconds = self._leave_by and self._leave_by - time.monotonic()
+            for news in self._crew.take(wait(self._crew.sources, seconds)):
+                if outcome := self._take(news):
+                    return outcome
+
+    def _let_in(self) -> None:
+        """One worker goes ahead with the checkpoint, and the others follow with its ticket."""
+        if self._waiting and not (self._inside or self._entering):
+            self._enter(self._waiting.pop(0), first=True)
+        while self._waiting and self._inside:
+            self._enter(self._waiting.pop(0), first=False)
+        if self._idle and not self._entering:
+            self._crew.send(self._idle, o.Begin())
+            self._idle = []
+
+    def _enter(self, name: str, first: bool) -> None:
+        reach, store = self._options.reach, self._store
+        checkpoint = store.folder.checkpoints.newest(lambda _: None) if store and first else None
+        self._port_holder = self._port_holder or name
+        holder = name == self._port_holder
+        listen = self._bind and f"{self._bind[0]}:{self._bind[1] if holder else 0}"
+        closed = reach.outbound_only or bool(reach.advertise and not holder)
+        enter = o.Enter(
+            ticket=self._ticket.text(),
+            may_begin=first and not self._joins,
+            averaging=self._averaging,
+            timeout=self._site.timeout,
+            listen=None if closed else listen,
+            advertise=reach.advertise if holder else None,
+            outbound_only=closed,
+            pieces=list(checkpoint.snapshot) if checkpoint else [],
+        )
+        self._entering.append(name)
+        self._crew.send([name], enter)
+
+    def _take(self, news: News) -> Outcome | None:
+        match news:
+            case Arrived(names):
+                self._waiting += names
+            case Lost(name):
+                self._lose(name)
+            case Deserted():
+                raise RunError(f"every worker was lost, after step {self._progress.step}")
+            case Received(_, o.Trained(step, digest) as trained):
+                return Outcome(step, digest, exact=False, model=trained.pieces)
+            case Received(name, message):
+                self._hear(name, message)
+        return None
+
+    def _hear(self, name: str, message: Message) -> None:
+        match message:
+            case o.Invitation(text):
+                self._invited(name, parse_ticket(text, f"{name}'s ticket"))
+            case o.Recorded(record, evaluation=True) if record["step"] > self._progress.evaluated:
+                self._progress.evaluated = record["step"]
+                self._reporter.emit(Evaluated(record))
+            case o.Recorded(record, evaluation=False) if record["step"] > self._progress.step:
+                self._stepped(Stepped(record), record["step"])
+            case o.CheckpointTaken(step, error) if self._saving and self._store:
+                if error is None:
+                    reached = msgspec.structs.replace(self._progress, step=step)
+                    self._store.save(reached, message.pieces)
+                else:
+                    self._reporter.warn(f"there can be no checkpoints: {error}")
+                self._saving = error is None and self._leave_by is None
+            case Retiring() if self._inside == [name]:
+                self._leave()
+            case Retiring():
+                self._crew.dismiss(Dismiss(name, "has left, on SIGTERM"))
+                self._lose(name)
+            case Fatal():
+                raise error_of(message)
+
+    def _invited(self, name: str, ticket: Ticket) -> None:
+        if name in self._entering:
+            self._entering.remove(name)
+            self._inside.append(name)
+            self._idle.append(name)
+            self._appoint(name)
+        if self._inside[:1] == [name]:
+            self._ticket = ticket
+            if self._store is not None:
+                self._store.write_ticket(ticket)
+
+    def _appoint(self, name: str) -> None:
+        if self._inside[0] == name:
+            self._crew.send([name], o.Appoint(self._progress.evaluated))
+            if self._leave_by is not None:
+                self._crew.send([name], o.TakeCheckpoint(at_once=True))
+
+    def _lose(self, name: str) -> None:
+        appointed = self._inside[:1] == [name]
+        for names in (self._waiting, self._entering, self._inside, self._idle):
+            if name in names:
+                names.remove(name)
+        self._port_holder = None if name == self._port_holder else self._port_holder
+        if appointed and self._inside:
+            self._appoint(self._inside[0])
+
+    def _stepped(self, event: Event, step: int) -> None:
+        storage, now, before = self._options.storage, time.monotonic(), self._progress.step
+        self._progress.step = step
+        self._reporter.emit(event)
+        every = storage.checkpoint_every
+        by_step = every is not None and (step + 1) // every > (before + 1) // every
+        if self._saving and (by_step or now - self._saved_at >= storage.checkpoint_seconds):
+            self._saved_at = now
+            self._crew.send(self._inside[:1], o.TakeCheckpoint())
+
+    def _leave(self) -> None:
+        if self._leave_by is None:
+            self._leave_by = time.monotonic() + _LEAVE_SECONDS
+            self._crew.send(self._inside[:1], o.TakeCheckpoint(at_once=True))
+
+    def _conclude(self, outcome: Outcome | None) -> None:
+        store = self._store
+        if outcome is not None:
+            path = str(store.write_model(outcome.model)) if store else None
+            self._reporter.emit(Finished(outcome.step, outcome.digest, path))
+        elif store is not None:
+            store.wait()
+            if store.saved_step is not None:
+                note = f"a run in {store.folder.path} resumes after step {store.saved_step}"
+                self._reporter.emit(Log("INFO", note))

@@ -1,0 +1,82 @@
+"""Tensors that a round simply replaces by their mean: buffers and the optimizer's statistics.
+
+No delta rule for these, since it could make a variance negative.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from instep.compute.buffers import same
+from instep.compute.layout import summing_dtype
+from instep.errors import JobError
+from instep.swarm.averaging import Means
+from instep.swarm.control.messages import Slot
+from instep.swarm.holdings import Holdings
+
+
+def slot_for(name: str, tensor: Tensor, change: bool = False, compressed: bool = False) -> Slot:
+    dtype = str(_sent_as(tensor)).removeprefix("torch.")
+    return Slot(name, tuple(tensor.shape), dtype, change, compressed and not tensor.is_complex())
+
+
+class Values:
+    """Their slots follow the parameters'."""
+
+    def __init__(self, holdings: Holdings, statistics: Sequence[str], only_changed: bool) -> None:
+        """With `only_changed`, a buffer is averaged among the peers on which it has moved."""
+        self._holdings, self._statistics, self._only_changed = holdings, statistics, only_changed
+        extras = {n: t for n, t in holdings.extras().items() if t.layout == torch.strided}
+        self._extras = list(extras)
+        self.slots = [slot_for(name, tensor) for name, tensor in extras.items()]
+        for key in statistics:
+            pairs = zip(holdings.names, holdings.masters, strict=True)
+            self.slots += [slot_for(f"{key} of {name}", master) for name, master in pairs]
+        self.settle()
+
+    def settle(self) -> None:
+        """Take the buffers as the swarm's."""
+        extras = self._holdings.extras() if self._only_changed else {}
+        self._agreed = {name: tensor.detach().clone() for name, tensor in extras.items()}
+
+    def take(self, weight: float) -> dict[int, Tensor]:
+        return {
+            number: tensor.to(_sent_as(tensor)) * weight
+            for number, name, tensor in self._present()
+            if not same(tensor, self._agreed.get(name)) and tensor.isfinite().all()
+        }
+
+    def replace(self, means: Means) -> None:
+        for number, name, tensor in self._present():
+            if number in means:
+                whole = not (tensor.is_floating_point() or tensor.is_complex())
+                tensor.copy_(means[number].round() if whole else means[number])
+                if name in self._agreed:
+                    self._agreed[name] = tensor.clone()
+            elif name in self._agreed and not _is_sound(tensor, self._agreed[name]):
+                tensor.copy_(self._agreed[name])
+
+    def _present(self) -> Iterator[tuple[int, str, Tensor]]:
+        """An optimizer has no statistics before its first step, and a buffer may be a cache."""
+        holdings, extras = self._holdings, self._holdings.extras()
+        states = [holdings.stepper.state.get(master, {}) for master in holdings.masters]
+        tensors = [extras.get(name) for name in self._extras]
+        for key in self._statistics:
+            tensors += [state.get(key) for state in states]
+            if any(states) and not any(key in state for state in states):
+                found = ", ".join(next(filter(None, states)))
+                raise JobError(f"the optimizer has no statistic {key!r}, but {found}")
+        for number, (slot, tensor) in enumerate(zip(self.slots, tensors, strict=True)):
+            if isinstance(tensor, Tensor) and tensor.shape == slot.shape:
+                yield len(holdings.masters) + number, slot.name, tensor.detach()
+
+
+def _is_sound(tensor: Tensor, agreed: Tensor) -> bool:
+    """A constant mask may well hold infinities."""
+    return same(tensor, agreed) or bool(tensor.isfinite().all())
+
+
+def _sent_as(tensor: Tensor) -> torch.dtype:
+    inexact = tensor.is_floating_point() or tensor.is_complex()
+    return summing_dtype(tensor.dtype) if inexact else torch.float64

@@ -1,0 +1,241 @@
+"""A worker of `--strategy swarm`: an ordinary training loop around `instep.Optimizer`."""
+
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+import msgspec
+import torch
+
+from instep.compute.batches import LoadError
+from instep.compute.passes import AUTOCAST, Passes, differentiate
+from instep.compute.returns import read_loss
+from instep.compute.seeding import seed_generators
+from instep.compute.stopwatch import Stopwatch
+from instep.compute.tally import Tally
+from instep.errors import JobError
+from instep.events import PHASES, Record, with_metrics
+from instep.hosting.messages import Stop
+from instep.hosting.process import Line, Loaded, serve
+from instep.job import BatchLoss
+from instep.plan import Plan, Spec
+from instep.shuffle import derive_key
+from instep.state import codec, snapshot, weights
+from instep.swarm import orders as o
+from instep.swarm.control.logbook import Entry
+from instep.swarm.optimizer import Optimizer
+from instep.swarm.peer import Peer
+
+_MOST_DROPPED = 10  # Batches in a row that are not finite.
+
+
+def main(raw_orders: Any) -> NoReturn:
+    serve(raw_orders, o.ToWorker, _work, own_plan)
+
+
+def own_plan(plan: Plan, name: str) -> Plan:
+    """Each of its steps is one local batch. Workers go through the data in orders of their own."""
+    own = {} if name == "w0" else {"seed": derive_key(plan.seed, name) >> 1, "shuffle": True}
+    return msgspec.structs.replace(plan, batch_size=plan.micro_batch_size, **own)
+
+
+class _Founder(Peer):
+    _may_begin = True
+
+
+def _work(loaded: Loaded, line: Line) -> None:
+    job = loaded.replica.job
+    if isinstance(job.loss, BatchLoss) or job.early_stopping or job.merge_buffer:
+        raise JobError("a swarm runs no job with a BatchLoss, early_stopping or merge_buffer")
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    line.greet(loaded.hello, inbox.put)
+    if isinstance(enter := inbox.get(), Stop):
+        return
+    with (_Founder if enter.may_begin else Peer)(
+        enter.ticket,
+        listen=enter.listen,
+        advertise=enter.advertise,
+        outbound_only=enter.outbound_only,
+        timeout=enter.timeout,
+    ) as peer:
+        Worker(loaded, peer, enter, line).run(inbox)
+
+
+class Worker:
+    def __init__(self, loaded: Loaded, peer: Peer, enter: o.Enter, line: Line) -> None:
+        self._replica, self._loader, self._send = loaded.replica, loaded.loader, line.send
+        replica, job = self._replica, loaded.replica.job
+        self._plan, self._stopwatch = loaded.hello.facts.plan, Stopwatch(replica.device)
+        self._own_plan = own_plan(self._plan, loaded.name)
+        stored = snapshot.restore(replica, b"".join(enter.pieces)) if enter.pieces else None
+        enter.pieces.clear()
+        peer._node.extras = {"steps": self._plan.steps, "threads": torch.get_num_threads()}
+        self._optimizer = optimizer = Optimizer(
+            replica.optimizer,
+            model=replica.model,
+            target_batch_size=job.batch_size,
+            peer=peer,
+            averaging=enter.averaging,
+            scheduler=replica.scheduler,
+            clip_grad_norm=job.clip_grad_norm,
+        )
+        if stored is not None:
+            reached = {"epoch": replica.step, "scheduled": replica.step, "method": stored["swarm"]}
+            optimizer.load_state_dict(optimizer.state_dict() | reached)
+        optimizer._on_round = self._record
+        self._batch = replica.step * self._plan.batch_size // self._plan.micro_batch_size
+        self._ticket, self._recorded_at, self._dropped = "", time.monotonic(), 0
+        self._evaluated: int | None = None  # Unless it is appointed.
+        self._begun = self._checkpoint_due = self._reported = False
+
+    def run(self, inbox: "SimpleQueue[Any]") -> None:
+        optimizer = self._optimizer
+        while True:
+            if optimizer.ticket != self._ticket:
+                self._ticket = optimizer.ticket
+                self._send(o.Invitation(self._ticket))
+            over = optimizer.local_epoch >= self._plan.steps
+            if over and self._evaluated is not None and not self._reported:
+                self._finish()
+            if inbox.empty() and self._begun and not over:
+                self._train()
+            elif not self._obey(inbox.get()):
+                return
+
+    def _obey(self, order: Any) -> bool:
+        match order:
+            case o.Begin():
+                self._begun, self._recorded_at = True, time.monotonic()
+                self._optimizer.load_state_from_peers()
+            case o.Appoint(evaluated):
+                self._evaluated = evaluated
+            case o.TakeCheckpoint(at_once=True):
+                self._take_checkpoint()
+            case o.TakeCheckpoint():
+                self._checkpoint_due = True
+        return not isinstance(order, Stop)
+
+    def _train(self) -> None:
+        replica, optimizer, timed = self._replica, self._optimizer, self._stopwatch
+        self._batch += 1
+        spec, before = Spec("train", self._batch, 0), optimizer.local_epoch
+        samples, dtype = self._own_plan.size(spec), AUTOCAST.get(replica.job.precision)
+        with timed("data"):
+            batch = self._load(spec)
+        seed_generators(self._own_plan.seed_for("forward", spec), replica.device)
+        with timed("forward"), torch.autocast(replica.device.type, dtype, dtype is not None):
+            mean, tally = read_loss(replica.job.loss(replica.model, batch), samples)  # type: ignore[operator]
+        if tally.weight:
+            with timed("backward"):
+                differentiate(mean, replica.loss_scale)
+        figures = {f"time {phase}": (seconds, 1.0) for phase, seconds in timed.take().items()}
+        figures |= {f"metric {name}": figure for name, figure in tally.metrics.items()}
+        figures |= {"loss": (tally.loss, tally.weight), "batches": (1.0, 1.0)}
+        with timed("reduce"):
+            finite = optimizer._step(samples, tally.weight, replica.loss_scale, figures)
+        replica.layout.clear()
+        self._watch(finite, tally.mean_loss())
+        if optimizer.local_epoch != before and optimizer.local_epoch < self._plan.steps:
+            self._between_epochs()
+
+    def _watch(self, finite: bool, loss: float) -> None:
+        scale = self._replica.scale
+        expected = scale is not None and scale.value > 1 and math.isfinite(loss)
+        self._dropped = 0 if finite else self._dropped + (not expected)
+        if scale is not None:
+            scale.update(overflowed=not finite)
+        if self._dropped >= _MOST_DROPPED:
+            raise JobError(
+                f"the loss is {loss}, and the gradients of {self._dropped} batches in a row were "
+                "not finite: check the data, the loss and the learning rate"
+            )
+
+    def _between_epochs(self) -> None:
+        every, epoch = self._plan.eval_every, self._optimizer.local_epoch
+        if (
+            every
+            and self._evaluated is not None
+            and epoch // every > max(self._evaluated, 0) // every
+        ):
+            self._evaluate()
+        if self._checkpoint_due:
+            self._take_checkpoint()
+
+    def _finish(self) -> None:
+        self._reported, model = True, self._replica.model
+        self._optimizer.synchronize()
+        if self._plan.eval_samples and self._evaluated != self._optimizer.local_epoch:
+            self._evaluate()
+        self._take_checkpoint()
+        step = self._optimizer.local_epoch
+        self._send(o.Trained(step, weights.digest(model), pieces=[weights.model_file(model)]))
+
+    def _load(self, spec: Spec) -> Any:
+        specs: Iterator[Spec] = (Spec("train", step, 0) for step in itertools.count(spec.step))
+        if spec.split == "eval":
+            specs = (
+                Spec("eval", 0, n) for n in range(spec.number, self._plan.micro_batches("eval", 0))
+            )
+        self._loader.expect(specs)
+        try:
+            return self._loader.load(spec)
+        except LoadError as error:
+            raise JobError(str(error)) from None
+
+    def _evaluate(self) -> None:
+        """The swarm goes on meanwhile, and this worker catches up afterwards."""
+        self._optimizer.synchronize()
+        self._evaluated = step = self._optimizer.local_epoch
+        self._replica.buffers.settle()
+        passes = Passes(self._replica, self._plan, self._load, Stopwatch(self._replica.device))
+        total, start = Tally(), time.monotonic()
+        with self._optimizer._tracker.pause_updates():
+            for number in range(self._plan.micro_batches("eval", 0)):
+                with self._optimizer._rounds.lock:
+                    total.absorb(passes.evaluate(Spec("eval", 0, number)))
+        head = {"step": step, "epoch": self._plan.epoch(step), "samples": self._plan.eval_samples}
+        tail = {"seconds": round(time.monotonic() - start, 6), "members": {}}
+        self._send(o.Recorded(head | {"workers": 1} | passes.summarize(total) | tail, True))
+
+    def _take_checkpoint(self) -> None:
+        self._optimizer.synchronize()
+        self._checkpoint_due, self._replica.step = False, self._optimizer.local_epoch
+        try:
+            state = snapshot.take(self._replica, swarm=self._optimizer.state_dict()["method"])
+            self._send(o.CheckpointTaken(self._replica.step, pieces=[state]))
+        except codec.UnstorableError as error:
+            self._send(
+                o.CheckpointTaken(self._replica.step, f"in the optimizer, {error}", pieces=[])
+            )
+
+    def _record(self, entry: Entry) -> None:
+        (step, _), parts, now = entry.commit.position, entry.commit.parts, time.monotonic()
+        sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        members = {}
+        for name, part in parts.items():
+            for key, (total, weight) in part.figures.items():
+                sums[key] = [sums[key][0] + total, sums[key][1] + weight]
+            own = defaultdict(float, {key: total for key, (total, _) in part.figures.items()})
+            members[name] = {"micro_batches": int(own["batches"]), "samples": part.samples}
+            members[name] |= {phase: round(own[f"time {phase}"], 6) for phase in PHASES}  # type: ignore[misc]
+        means = {key: total / weight for key, (total, weight) in sums.items() if weight}
+        record: Record = {
+            "step": step,
+            "epoch": self._plan.epoch(step),
+            "samples": sum(part.samples for part in parts.values()),
+            "workers": len(parts),
+            "loss": means.get("loss", 0.0),
+            "weight": sums["loss"][1],
+            "lr": float(self._optimizer.param_groups[0].get("lr", math.nan)),
+            "seconds": round(now - self._recorded_at, 6),
+            "members": members,
+        }
+        self._recorded_at = now
+        metrics = {
+            k.removeprefix("metric "): v for k, v in means.items() if k.startswith("metric ")
+        }
+        self._send(o.Recorded(with_metrics(record, metrics)))

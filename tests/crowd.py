@@ -1,0 +1,68 @@
+"""Peers as real processes. They are forked, so that a test's own functions run in them at once."""
+
+import multiprocessing
+import pickle
+import traceback
+import warnings
+
+from instep.swarm import Peer
+
+FORK = multiprocessing.get_context("fork")
+PATIENCE = 25
+
+
+class Child:
+    def __init__(self, function, *arguments):
+        self._pipe, theirs = FORK.Pipe(duplex=False)
+
+        def run():
+            try:
+                theirs.send_bytes(pickle.dumps((function(*arguments), None)))
+            except BaseException:  # noqa: BLE001 - The test raises it.
+                theirs.send_bytes(pickle.dumps((None, traceback.format_exc())))
+
+        self.process = FORK.Process(target=run, daemon=True)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            self.process.start()
+        theirs.close()
+
+    def result(self):
+        """None if it was killed."""
+        assert self._pipe.poll(PATIENCE), "a peer is stuck"
+        try:
+            result, error = pickle.loads(self._pipe.recv_bytes())
+        except EOFError:
+            result = error = None
+        self.process.join()
+        assert error is None, error
+        return result
+
+
+def together(count, function, options=lambda rank: {}):
+    """The results of `function(rank, peer, meet)`. Rank 0 founds the swarm, and `meet` waits for
+    all ranks."""
+    tickets, barrier = FORK.SimpleQueue(), FORK.Barrier(count)
+
+    def run(rank):
+        with Peer(tickets.get() if rank else None, **{"timeout": 20} | options(rank)) as peer:
+            for _ in range(0 if rank else count - 1):
+                tickets.put(peer.ticket)
+            try:
+                barrier.wait(PATIENCE)
+                return function(rank, peer, lambda: barrier.wait(PATIENCE))
+            except BaseException:
+                traceback.print_exc()
+                barrier.abort()
+                raise
+
+    return results_of([Child(run, rank) for rank in range(count)])
+
+
+def results_of(children):
+    try:
+        return [child.result() for child in children]
+    finally:
+        for child in children:
+            child.process.kill()
+            child.process.join()

@@ -1,0 +1,87 @@
+"""`--strategy swarm`: a `Job` on workers that are peers."""
+
+import re
+import signal
+
+import pytest
+import torch
+from jobs import points, small_job
+from plain import assert_same_state, plain_loop
+from team import Team
+
+import instep
+from instep.swarm import Averaging
+
+
+def test_one_worker_gives_a_plain_loops_model_also_when_resumed(tmp_path):
+    def job(steps):
+        def scheduler(optimizer):
+            return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+        options = {"scheduler": scheduler, "clip_grad_norm": 0.5, "eval_data": points(7)}
+        return small_job(data=points(45), steps=steps, **options)
+
+    for steps in 4, 7:
+        result = instep.train(job(steps), workers=1, strategy="swarm", out=tmp_path)
+    reference = plain_loop(job(7))
+    assert_same_state(result.model, reference.model)
+    assert [record["loss"] for record in result.history] == pytest.approx(reference.losses)
+    assert [record["lr"] for record in result.history] == pytest.approx(reference.rates)
+    assert [(r["step"], r["samples"]) for r in result.evaluations] == [(4, 7), (7, 7)]
+    assert not result.exact
+
+
+def test_hosts_join_die_and_resume_with_the_swarms_own_settings(shell):
+    team = Team(shell)
+    how = (
+        "--swarm",
+        "local_steps=true",
+        "--swarm",
+        "outer_momentum=0.5",
+        "--swarm",
+        "compression=8bit",
+    )
+    command = "--strategy", "swarm", *how, "--workers", 2
+    first = team.train("first", *command)
+    first.steps_with(2)
+    first.process.send_signal(signal.SIGINT)
+    assert "resumes after step" in shell.finish(first.process, 130).out
+    first = team.train("first", *command)
+    first.steps_with(2)
+    second, third = team.join("second", first), team.join("third", first, "--outbound-only")
+    first.steps_with(4)
+    status = team.status("second")
+    assert status["strategy"] == "swarm" and len(status["members"]) == 4
+    first.kill()
+    second.steps_with(2)
+    team.hurry()
+    outputs = [shell.finish(host.process).out for host in (second, third)]
+    assert outputs[0].splitlines()[-1] == outputs[1].splitlines()[-1]
+    steps = [record["step"] for record in second.steps()]
+    assert (
+        steps
+        == list(range(steps[0], 161))
+        == list(map(int, re.findall(r"\nstep (\d+)/", outputs[0])))
+    )
+    assert [r["step"] for r in first.steps()] == list(range(1, len(first.steps()) + 1))
+    assert shell.records("second/eval.jsonl")[-1]["step"] == 160
+    assert second.steps()[-1]["loss"] < first.steps()[0]["loss"] and not shell.survivors()
+
+
+def test_a_loss_that_is_never_finite_ends_the_run():
+    job = small_job(loss=lambda model, batch: model(batch[0]).sum() * torch.nan)
+    with pytest.raises(instep.JobError, match="10 batches in a row were not finite"):
+        instep.train(job, workers=1, strategy=Averaging(delayed=True))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--swarm", "delayed=true"], "--swarm needs --strategy swarm"),
+        (["--strategy", "swarm", "--swarm", "delay=1"], "key 'delay'. Did you mean delayed?"),
+        (["--strategy", "swarm", "--trust-network"], "a swarm uses neither"),
+    ],
+)
+def test_a_bad_command_gets_one_line(shell, arguments, message):
+    error = shell.run("train", "digits", *arguments, status=1).err
+    assert message in error and len(error.splitlines()) == 1
