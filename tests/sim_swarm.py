@@ -19,11 +19,11 @@ SCHEMA = m.Schema(slots=[], most_backlog=8)
 class SimPeer(Station):
     def __init__(self, world, place, ticket, founder, seconds, batch):
         super().__init__(world, place)
-        self.seconds, self.batch = seconds, batch
+        self.seconds, self.batch, self.nonce = seconds, batch, ""
         self.card = m.Card(Peer(self.name, (self.address,) if place else ()), self.name)
         self.node = Node(self.card, self, world.timeout, self.use_network, self.deliver)
         self.membership, self.outbox = self.node.membership, []
-        self.book = Logbook(SCHEMA, m.Position(0, "initial"), self.outbox.append)
+        self.book = Logbook(SCHEMA, m.Position(0, "initial"), world.delay, self.outbox.append)
         self.state, self.batches, self.view, self.report = (), [], m.View(), None
         self.group = self.held = None
         self.serials, self.loop, self.blocked_on = itertools.count(), self.train(), lambda: True
@@ -136,14 +136,16 @@ class SimPeer(Station):
                 yield lambda: book.withdrawn or (book.seated and not book.downloading)
             if (state := book.take_incoming()) is not None:
                 self.state, self.batches = state, []
-            if book.overtaken and not book.stale:
+            if book.applied.round < book.due:
+                yield from self.apply_up_to(book.due)
+            elif book.overtaken and not book.stale:
                 yield from self.end_epoch()
             self.send_report()
 
     def end_epoch(self):
-        self.contribution(self.book.epoch + 1)
-        self.book.end_epoch()
-        yield from self.apply_up_to(self.book.epoch - self.world.delay)
+        sealed, self.batches = tuple(self.batches), []
+        self.book.end_epoch(sealed or None)
+        yield from self.apply_up_to(self.book.due)
 
     def apply_up_to(self, round_):
         book = self.book

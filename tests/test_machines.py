@@ -194,13 +194,13 @@ def test_mixed_hardware_is_admitted_said_and_kept_identical(shell):
 
 def test_a_worker_that_keeps_dying_is_restarted_three_times(shell):
     faults = """
-        if worker_name() not in ("w0", "w1"):
+        if worker_name() not in ("w0", "w2"):  # w1 is replaced before the run begins.
             die()
     """
     team = Team(shell, textwrap.dedent(faults))
     host = team.train("first", "--workers", 2)
     host.steps_with(2)
-    next(p for p in host.family() if p.cmdline()[-1] == "w1").kill()
+    next(p for p in host.family() if p.cmdline()[-1] == "w2").kill()
     host.until(lambda: "w4 was killed by SIGKILL; its place is given up" in host.log())
     team.finish(host)
 

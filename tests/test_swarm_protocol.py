@@ -76,8 +76,11 @@ def commit_on_the_first_answer(monkeypatch):
     monkeypatch.setattr(Rounds, "_from_seat", from_seat)
 
 
-def count_late_batches(monkeypatch):
-    monkeypatch.setattr(Logbook, "lacks", lambda self, round_: round_ not in self._sealed)
+def forget_rounds_during_a_download(monkeypatch):
+    def committed(self, entry, plain=Logbook.committed):
+        return self.downloading or plain(self, entry)
+
+    monkeypatch.setattr(Logbook, "committed", committed)
 
 
 def seat_anyone_as_level(monkeypatch):
@@ -85,7 +88,7 @@ def seat_anyone_as_level(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "sabotage", [commit_on_the_first_answer, count_late_batches, seat_anyone_as_level]
+    "sabotage", [commit_on_the_first_answer, forget_rounds_during_a_download, seat_anyone_as_level]
 )
 def test_the_storms_catch_a_broken_protocol(monkeypatch, sabotage):
     sabotage(monkeypatch)

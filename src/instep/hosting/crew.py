@@ -200,7 +200,9 @@ class Crew:
     def _replace(self, exited: Exited) -> None:
         seat = self._seats.pop(exited.name)
         news = f"{exited.name} {seat.dismissal.reason if seat.dismissal else exited.how}"
-        if self._assembled and (seat.dismissal is None or seat.dismissal.replace):
+        # A job that exits as it loads would only do so again.
+        hopeful = self._assembled or not exited.how.startswith("exited")
+        if hopeful and (seat.dismissal is None or seat.dismissal.replace):
             lived = time.monotonic() - seat.admitted_at if seat.admitted_at else 0.0
             restarts = 0 if seat.worked and lived >= _SHORT_LIFE else seat.restarts
             if restarts < _MOST_RESTARTS:

@@ -61,7 +61,10 @@ class Membership:
         timeout: float,
         listener: Listener,
         emit: Callable[[Dial | Say | HangUp], None],
+        nonce: str = "",
     ) -> None:
+        """With a `nonce` in the names of its links, no other host can take one of those names."""
+        self._nonce = nonce
         self.me, self._timeout, self._listener, self._emit = me, timeout, listener, emit
         self.leader: Peer | None = None
         self.uplink: str | None = None
@@ -270,7 +273,7 @@ class Membership:
 
     def _dial(self, address: str, awaited: bool) -> None:
         if address not in self._shunned and all(c.address != address for c in self._calls.values()):
-            link = f"{self.me.name}/{next(self._numbers)}"
+            link = f"{self.me.name}/{self._nonce}{next(self._numbers)}"
             self._calls[link] = _Call(address, awaited)
             self._emit(Dial(link, address))
             self._emit(Say([link], Knock(PROTOCOL)))

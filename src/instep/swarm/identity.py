@@ -1,6 +1,7 @@
 """A peer's own key. The ticket lets it in; this keeps another holder from passing as it."""
 
 import hashlib
+import secrets
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -15,7 +16,7 @@ class Keys:
     def __init__(self) -> None:
         self._private = Ed25519PrivateKey.generate()
         self._public = self._private.public_key().public_bytes_raw()
-        self.name = host_name(_fingerprint(self._public))
+        self.name, self.nonce = host_name(_fingerprint(self._public)), secrets.token_hex(8)
 
     def enrolment(self, link: str, leader: str) -> Enrol:
         return Enrol(self.card, self._public, self._private.sign(_statement(link, leader)))

@@ -88,8 +88,8 @@ class EveryRound(_Sitter):
         self, peer: Peer, trainee: Trainee, schema: m.Schema, position: m.Position, delay: int
     ) -> None:
         super().__init__(peer, trainee._take_state)
-        self._trainee, self._delay = trainee, delay
-        self.book: Logbook[Contribution, State] = Logbook(schema, position, peer._tell)
+        self._trainee = trainee
+        self.book: Logbook[Contribution, State] = Logbook(schema, position, delay, peer._tell)
 
     @property
     def seated(self) -> bool:
@@ -99,10 +99,10 @@ class EveryRound(_Sitter):
 
     def end_epoch(self) -> None:
         with self.lock:
-            self.contribution(self.book.epoch + 1)
+            contribution = self._trainee._seal()
             with self._peer._changed:
-                self.book.end_epoch()
-        self.apply_up_to(self.book.epoch - self._delay)
+                self.book.end_epoch(contribution)
+        self.apply_up_to(self.book.due)
 
     def apply_up_to(self, round_: int) -> None:
         book, peer = self.book, self._peer
@@ -131,7 +131,9 @@ class EveryRound(_Sitter):
                     state = book.take_incoming()
                 if state is not None:
                     self._trainee._restore(state)
-            if book.overtaken and not book.stale:
+            if book.applied.round < book.due:
+                self.apply_up_to(book.due)
+            elif book.overtaken and not book.stale:
                 self.end_epoch()
 
     # On other threads.

@@ -25,9 +25,10 @@ class Logbook(Generic[C, S]):
         self,
         schema: m.Schema,
         position: m.Position,
+        delay: int,
         tell: Callable[[Message], None],
     ) -> None:
-        self._schema, self._tell = schema, tell
+        self._schema, self._delay, self._tell = schema, delay, tell
         self.applied, self.epoch = position, position.round
         self.queue: deque[Entry] = deque()
         self.incoming: S | None = None  # A state at `applied`, which the loop has yet to take on.
@@ -52,9 +53,15 @@ class Logbook(Generic[C, S]):
         return self.downloading or self.incoming is not None or self.withdrawn
 
     @property
+    def due(self) -> int:
+        """The round that the loop must have applied before it computes."""
+        return self.epoch - self._delay
+
+    @property
     def overtaken(self) -> bool:
         """Whether it is too late for the loop's work to count."""
-        return self.stale or self.epoch + 1 in self._sealed or self.position.round > self.epoch
+        late = self.epoch + 1 in self._sealed or self.position.round > self.epoch
+        return late or self.stale or self.applied.round < self.due
 
     # What the swarm does.
 
@@ -120,8 +127,9 @@ class Logbook(Generic[C, S]):
         state, self.incoming, self.epoch = self.incoming, None, self.applied.round
         return state
 
-    def end_epoch(self) -> None:
-        """After `seal`."""
+    def end_epoch(self, contribution: C | None) -> None:
+        """Work that comes too late for its round is dropped."""
+        self.seal(self.epoch + 1, contribution)
         if self.position.round <= self.epoch:
             self._ready = self.epoch + 1
             self._tell(m.Ready(self._ready))

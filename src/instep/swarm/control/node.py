@@ -22,6 +22,8 @@ _FROM_THE_LEADER = (m.Welcome, m.Rejected, m.Notice, m.View, m.Tensors, *get_arg
 
 
 class Identity(Protocol):
+    nonce: str
+
     def enrolment(self, link: str, leader: str) -> m.Enrol: ...
 
     def verifies(self, enrol: m.Enrol, link: str, leader: str) -> bool: ...
@@ -53,7 +55,7 @@ class Node:
         """`deliver` gets what the leader says to this peer, and may `tell` in return."""
         self._card, self._identity, self._timeout = card, identity, timeout
         self._emit, self._deliver, self._name = emit, deliver, card.peer.name
-        self.membership = Membership(card.peer, timeout, self, emit)
+        self.membership = Membership(card.peer, timeout, self, emit, identity.nonce)
         self._office: _Office | None = None
         self._uplink: str | None = None  # Once the leader has welcomed this peer.
         self._terms = itertools.count()
