@@ -62,6 +62,27 @@ def test_hosts_that_left_or_died_come_back_by_the_same_command(shell):
     team.finish(first, second)
 
 
+def test_a_joiner_finds_the_run_though_all_its_hosts_were_replaced_while_it_loaded(shell):
+    faults = """
+        if os.environ.get("LATE"):
+            first_time("loading")
+            wait_until(lambda: os.path.exists("go"))
+    """
+    team = Team(shell, textwrap.dedent(faults))
+    first = team.train("first")
+    shell.environment["LATE"] = "1"
+    late = team.join("late", first)
+    late.until((shell.folder / "loading").exists)
+    del shell.environment["LATE"]
+    second = team.join("second", first)
+    first.steps_with(2)
+    first.kill()
+    second.steps_with(1)
+    shell.write("go", "")
+    second.steps_with(2)
+    team.finish(second, late)
+
+
 def test_frozen_hosts_wake_up_and_rejoin(shell):
     team = Team(shell)
     first = team.train("first", "--timeout", 2)

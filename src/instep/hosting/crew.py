@@ -95,11 +95,11 @@ class Crew:
         for gpu in self._places():
             self._start(gpu, restarts=0)
 
-    def assemble(self, check: Callable[[], None]) -> tuple[m.Hello, list[str]]:
+    def assemble(self, check: Callable[[], object]) -> tuple[m.Hello, list[str]]:
         """Wait until each worker has loaded the job or died. `check` may raise to stop the wait."""
         while any(seat.admitted_at is None or seat.unlinked for seat in self._seats.values()):
             check()
-            for event in self.take(wait(self.sources, None)):
+            for event in self.take(wait(self.sources, 0.1)):
                 if isinstance(event, Received) and isinstance(event.message, m.Fatal):
                     raise m.error_of(event.message)
         if not self._seats or self._hello is None:

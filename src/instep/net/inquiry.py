@@ -9,7 +9,7 @@ from instep.errors import RunError
 from instep.net.link import wait
 from instep.net.membership import describe_failures
 from instep.net.network import Network
-from instep.net.peers import PROTOCOL, Closed, Dial, Heard, Here, Knock, Refused, Say
+from instep.net.peers import PROTOCOL, Closed, Dial, Heard, Heirs, Here, Knock, Refused, Say
 from instep.net.ticket import Ticket
 
 _PATIENCE = 6.0  # Seconds.
@@ -35,6 +35,17 @@ class Inquiry:
     def close(self) -> None:
         self._network.close()
 
+    def follow(self) -> list[str]:
+        """Call this now and then, to keep up as hosts come and go. Returns their addresses."""
+        for event in self._network.take(wait(self._network.sources, 0)):
+            if isinstance(event, Heard) and isinstance(event.message, Heirs):
+                self._dial_heirs(event.message)
+        return list(self._failures)
+
+    def _dial_heirs(self, heirs: Heirs) -> None:
+        for address in (address for peer in heirs.peers for address in peer.addresses):
+            self._dial(address)
+
     def _leaders_answer(self, check: Callable[[], None]) -> tuple[str, dict[str, Any]]:
         deadline = time.monotonic() + _PATIENCE
         while self._open and time.monotonic() < deadline:
@@ -52,6 +63,8 @@ class Inquiry:
                         self._failures[address] = "answers, but its driver cannot be reached"
                         for other in leader.addresses if leader else ():
                             self._dial(other)
+                    case Heard(_, Heirs() as heirs):
+                        self._dial_heirs(heirs)
                     case Heard(link) | Closed(link):
                         self._open.discard(link)
                         self._failures[address] = getattr(event, "why", "has left the run")

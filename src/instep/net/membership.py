@@ -106,6 +106,8 @@ class Membership:
             case Knock():
                 self._callers[link] = message
                 self._emit(Say([link], self._here(message.curious)))
+                if message.coming:
+                    self._emit(Say([link], Heirs(self._heirs)))
             case Here() if link in self._calls:
                 (self._compare if self.leading else self._consider)(link, message, now)
             case Heirs(peers) if link == self.uplink:
@@ -259,7 +261,8 @@ class Membership:
             return False
         self._heirs = heirs
         self._learn(address for peer in heirs for address in peer.addresses)
-        self._emit(Say(list(self.followers), Heirs(heirs)))
+        coming = [link for link, knock in self._callers.items() if knock.coming]
+        self._emit(Say([*self.followers, *coming], Heirs(heirs)))
         return True
 
     def _here(self, curious: bool) -> Here:

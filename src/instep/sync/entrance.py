@@ -72,6 +72,11 @@ class Entrance:
         if self.founder and self.rank is not None and self.rank.size > 1:
             self._cleanup.callback(self.rank.publish(ticket.text()))
 
+    def keep_up(self) -> list[str]:
+        """While the job loads, the ticket's hosts may all be replaced. Returns those known now."""
+        self._check()
+        return [*self.inquiry.follow(), self.inquiry.address] if self.inquiry else []
+
     def arrived(self) -> None:
         """The run need no longer wait for this host."""
         if self.inquiry is not None:

@@ -73,7 +73,7 @@ class Run:
         entrance, outputs, out = self._entrance, self._outputs, self.options.storage.out
         if out is not None:
             importlib.import_module("instep.report.tensorboard")  # Slow: done as workers start.
-        hello, workers = self._crew.assemble(self._signals.check)
+        hello, workers = self._crew.assemble(entrance.keep_up)
         facts, self._ticket = hello.facts, entrance.ticket(ticket_in(out))
         origin = Origin(facts.identity, hello.profile.arithmetic)
         self._checkpoint = outputs.begin(origin, facts.plan.steps, self._ticket)
@@ -88,8 +88,7 @@ class Run:
             hosts=entrance.rank.size if entrance.rank and entrance.founder else 1,
         )
         self._host = Host(setup, me, progress.mark, time.monotonic())
-        found = [entrance.inquiry.address] if entrance.inquiry else []
-        self._host.start([*reversed(self._ticket.addresses), *found], entrance.founder)
+        self._host.start([*reversed(self._ticket.addresses), *entrance.keep_up()], entrance.founder)
         device = "cpu" if hello.profile.gpu is None else "cuda"
         outputs.start(
             self._host,
