@@ -2,6 +2,7 @@
 
 import re
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,3 +86,13 @@ def test_a_loss_that_is_never_finite_ends_the_run():
 def test_a_bad_command_gets_one_line(shell, arguments, message):
     error = shell.run("train", "digits", *arguments, status=1).err
     assert message in error and len(error.splitlines()) == 1
+
+
+def test_two_copies_of_the_example_end_with_one_model(shell):
+    example = Path(__file__).parent.parent / "examples/swarm.py"
+    first = shell.start_python(example)
+    ticket = first.stdout.readline().split()[-1]
+    second = shell.start_python(example, ticket)
+    ends = [shell.finish(process).out.splitlines()[-2:] for process in (first, second)]
+    assert ends[0] == ends[1] and ends[0][0] == "peers in the last round: 2"
+    assert float(ends[0][1].split()[-1]) == pytest.approx(1, abs=0.01)
