@@ -16,10 +16,22 @@ lint: .venv/dev-ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmarks: .venv/dev-ready
+benchmarks: .venv/dev-ready benchmarks/.peers benchmarks/.hivemind
 	$(BIN)/python benchmarks/exactness.py
 	$(BIN)/python benchmarks/recipes.py
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/swarm_speed.py
+	$(BIN)/python benchmarks/swarm_churn.py
+	$(BIN)/python benchmarks/swarm_bandwidth.py
+
+benchmarks/.peers: benchmarks/requirements.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ --requirement $<
+
+benchmarks/.hivemind: benchmarks/requirements-hivemind.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ --requirement $<
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -11,9 +11,11 @@ from torch.utils.data import DataLoader
 import instep
 
 
-def endless_micro_batches(job: instep.Job, seed: int) -> Iterator[list[torch.Tensor]]:
+def endless_micro_batches(
+    job: instep.Job, seed: int, size: int = 0
+) -> Iterator[list[torch.Tensor]]:
     generator = torch.Generator().manual_seed(seed)
-    loader = DataLoader(job.data, job.micro_batch_size, shuffle=True, generator=generator)
+    loader = DataLoader(job.data, size or job.micro_batch_size, shuffle=True, generator=generator)
     while True:
         yield from loader
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import TensorDataset
 
 import instep
@@ -22,7 +23,7 @@ SLEEPS = (0.02, 0.02, 0.02, 0.08)  # Seconds per micro-batch, by worker.
 def job(workload: str, steps: int, pace: str | None = None) -> instep.Job:
     """While the file `pace` exists, each micro-batch also sleeps for the seconds that it holds."""
     workloads = {"reference": reference, "uneven": uneven, "sleepy": sleepy, "noisy": noisy}
-    plain = workloads[workload](steps)
+    plain = (workloads | {"classifier": classifier})[workload](steps)
     if pace is None:
         return plain
 
@@ -71,6 +72,27 @@ def sleepy(steps: int, seconds: float = 0.02) -> instep.Job:
     )
 
 
+def classifier(steps: int) -> instep.Job:
+    """MLP 784-128-10 with AdamW and a linear decay, on batches of 128, with the test set."""
+
+    def loss(model: nn.Module, batch: list[torch.Tensor]) -> instep.Loss:
+        logits = model(batch[0])
+        accuracy = (logits.argmax(1) == batch[1]).double().mean()
+        return instep.Loss(cross_entropy(logits, batch[1]), metrics={"accuracy": accuracy})
+
+    return instep.Job(
+        model=lambda: _mlp(784, 128, 10),
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), 2e-3),
+        scheduler=lambda optimizer: LambdaLR(optimizer, lambda step: 1 - step / steps),
+        data=_fashion(multiple_of=128),
+        eval_data=_fashion(multiple_of=1, split="eval_data"),
+        loss=loss,
+        batch_size=128,
+        micro_batch_size=16,
+        steps=steps,
+    )
+
+
 def noisy(steps: int) -> instep.Job:
     """Dropout, BatchNorm, and augmentation that draws from all three global generators."""
     return instep.Job(
@@ -113,8 +135,8 @@ def _mlp(*widths: int) -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
-def _fashion(multiple_of: int) -> TensorDataset:
-    """The training set, cut to whole batches so that every step is the same work."""
-    data = fashion_mnist.job(data=os.environ.get("FASHION_MNIST")).data
+def _fashion(multiple_of: int, split: str = "data") -> TensorDataset:
+    """Cut to whole batches so that every step is the same work."""
+    data = getattr(fashion_mnist.job(data=os.environ.get("FASHION_MNIST")), split)
     pictures, labels = data[: len(data) // multiple_of * multiple_of]  # One slice loads fastest.
     return TensorDataset(pictures.view(len(labels), -1), labels)

@@ -1,0 +1,112 @@
+"""Bytes sent, accuracy and time of a low-bandwidth swarm beside DDP in fp32. Needs root.
+
+Two ranks, in network namespaces, train the classifier on equally many samples of Fashion-MNIST with
+batches of 64 each. The swarm takes local steps, and averages in 8 bits with an outer optimizer.
+Bytes are all that crossed the cable. Time counts from the first batch, on a cable of 20 Mbit/s, to
+the first evaluation that is within one point of DDP's final accuracy.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import workloads
+from hosts import scratch, wait_for
+from peer_loop import endless_micro_batches
+from wire import ADDRESSES, collect, leave, wire
+
+import instep
+
+BATCH, EPOCHS, STEPS_PER_EPOCH = 64, 18, 160  # An epoch of the swarm is so many steps of DDP.
+AVERAGING = {"local_steps": True, "compression": "8bit", "outer_lr": 0.8, "outer_momentum": 0.5}
+MEGABITS, MARGIN, FEWER_BYTES = 20, 0.01, 500
+
+
+def ddp(job: instep.Job, model: torch.nn.Module, rank: int, folder: Path) -> Iterator[None]:
+    """Both of these yield when they are ready, and then whenever it is time to evaluate."""
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer, batches = job.optimizer(model), endless_micro_batches(job, rank, BATCH)
+    scheduler = job.scheduler(optimizer)
+    yield
+    for step in range(1, job.steps + 1):
+        job.loss(wrapped, next(batches)).mean.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        if step % STEPS_PER_EPOCH == 0:
+            yield
+
+
+def swarm(job: instep.Job, model: torch.nn.Module, rank: int, folder: Path) -> Iterator[None]:
+    batches = endless_micro_batches(job, rank, BATCH)
+    with instep.Optimizer(
+        job.optimizer(model),
+        model=model,
+        target_batch_size=2 * BATCH * STEPS_PER_EPOCH,
+        ticket=collect(folder / "ticket") if rank else None,
+        listen=f"{ADDRESSES[rank]}:0",
+        averaging=instep.swarm.Averaging(**AVERAGING),
+        scheduler=workloads.classifier(EPOCHS).scheduler,
+    ) as opt:
+        if not rank:
+            leave(folder / "ticket", opt.ticket)
+        wait_for("the other peer", lambda: opt.global_progress.peers == 2, every=0.005)
+        yield
+        while (epoch := opt.local_epoch) < EPOCHS:
+            job.loss(model, next(batches)).mean.backward()
+            opt.step(batch_size=BATCH)
+            opt.zero_grad()
+            if opt.local_epoch != epoch:
+                yield
+
+
+def one_rank(system: Callable[..., Iterator[None]], goal: float, rank: int, folder: Path) -> list:
+    """Seconds and accuracy at each evaluation, until `goal` is reached."""
+    job = workloads.classifier(EPOCHS * STEPS_PER_EPOCH)
+    torch.manual_seed(job.seed)
+    model, (pictures, labels) = job.model(), job.eval_data.tensors
+    loop, curve = system(job, model, rank, folder), []
+    next(loop)
+    start = time.perf_counter()
+    for _ in loop:
+        with torch.no_grad():
+            accuracy = (model(pictures).argmax(1) == labels).double().mean().item()
+        curve.append((time.perf_counter() - start, accuracy))
+        if accuracy >= goal:
+            break
+    return curve
+
+
+def run(system: str, megabits: float | None, goal: float = 2.0) -> tuple[list, int]:
+    with wire(megabits) as cable, scratch() as folder:
+        return cable.run_pair(folder, [__file__, system, str(goal)])[0], cable.bytes_carried()
+
+
+def main() -> bool:
+    (*_, (_, synchronous)), their_bytes = run("ddp", None)
+    curve, our_bytes = run("swarm", MEGABITS)
+    goal, samples = synchronous - MARGIN, 2 * BATCH * STEPS_PER_EPOCH * EPOCHS
+    print(f"after {samples:,} samples: accuracy, and bytes sent")
+    print(f"  DDP    {synchronous:.2%} {their_bytes:16,}")
+    print(f"  swarm  {curve[-1][1]:.2%} {our_bytes:16,}")
+    print(f"  {their_bytes / our_bytes:.0f} times fewer, for a target of {FEWER_BYTES}", flush=True)
+    print(f"seconds to {goal:.2%} at {MEGABITS} Mbit/s")
+    for system, points in ("swarm", curve), ("DDP", run("ddp", MEGABITS, goal)[0]):
+        seconds = next((f"{at:.1f}" for at, accuracy in points if accuracy >= goal), "never")
+        print(f"  {system:7}{seconds}")
+    return their_bytes / our_bytes >= FEWER_BYTES and curve[-1][1] >= goal
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        raise SystemExit(0 if main() else 1)
+    system, rank, folder = (
+        {"ddp": ddp, "swarm": swarm}[sys.argv[1]],
+        int(sys.argv[3]),
+        Path(sys.argv[4]),
+    )
+    leave(folder / f"{rank}.json", one_rank(system, float(sys.argv[2]), rank, folder))

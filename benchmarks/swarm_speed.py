@@ -1,0 +1,86 @@
+"""A swarm of two peers beside tuned hivemind and DDP, in alternating runs.
+
+`reference`: samples/s on the reference workload, from the user's own loop with default settings.
+`averaging`: seconds to average 25M floats, encrypted, between two network namespaces. Needs root.
+benchmarks/requirements-hivemind.txt says how to install hivemind.
+"""
+
+import argparse
+import statistics
+from collections import Counter
+
+from hosts import scratch
+from launching import HERE, step_ends_of_ddp
+from wire import run_ranks, wire
+
+from instep.launch.machine import worker_environment
+
+HIVEMIND, SCRIPT = HERE / ".hivemind", str(HERE / "swarm_ranks.py")
+TARGET_SIZE, BATCH, WARM_UP = 1024, 128, 10
+
+
+def training(system: str) -> tuple[float, list[int]]:
+    """Samples/s, and the size of each epoch."""
+    with scratch() as folder:
+        if system == "DDP":
+            ends = step_ends_of_ddp("reference", 120, 2, folder, "samples")[WARM_UP:]
+            return (len(ends) - 1) * TARGET_SIZE / (ends[-1] - ends[0]), [TARGET_SIZE]
+        environment = worker_environment(threads=1) | _modules(system)
+        ranks = run_ranks(folder, [SCRIPT, f"{system}_training"], [[], []], environment)
+    (first, start, _), (_, end, _) = ranks[0][WARM_UP], ranks[0][-1]
+    sizes: Counter[int] = Counter()
+    for epoch, _, samples in ranks[0] + ranks[1]:
+        if epoch > first:
+            sizes[epoch] += samples
+    return sizes.total() / (end - start), list(sizes.values())
+
+
+def reference(runs: int) -> bool:
+    results: dict[str, list] = {"instep": [], "hivemind": [], "DDP": []}
+    for _ in range(runs):
+        for system, values in results.items():
+            values.append(training(system))
+    print(f"reference, 2 peers: samples/s, median (range) of {runs} runs; samples per epoch")
+    medians, largest = {}, {}
+    for system, values in results.items():
+        rates, sizes = [rate for rate, _ in values], [n for _, own in values for n in own]
+        medians[system], largest[system] = statistics.median(rates), max(sizes)
+        spread = f"({min(rates):,.0f} to {max(rates):,.0f})"
+        print(f"  {system:10}{medians[system]:8,.0f} {spread}; {min(sizes):,} to {max(sizes):,}")
+    ratio, theirs = (medians[system] / medians["DDP"] for system in ("instep", "hivemind"))
+    print(f"  instep / DDP: {ratio:.2f}, for a target of 0.8; hivemind: {theirs:.2f}", flush=True)
+    return ratio >= 0.8 and largest["instep"] <= TARGET_SIZE + 2 * BATCH
+
+
+def averaging(runs: int) -> bool:
+    seconds: dict[str, list[float]] = {"instep": [], "hivemind": []}
+    for _ in range(runs):
+        for system, values in seconds.items():
+            with wire() as cable, scratch() as folder:
+                ranks = cable.run_pair(folder, [SCRIPT, f"{system}_averaging"], _modules(system))
+            values += [max(a[1], b[1]) - max(a[0], b[0]) for a, b in zip(*ranks, strict=True)][1:]
+    print(f"averaging 25M floats: seconds, median (range) of {len(seconds['instep'])} rounds")
+    medians = {system: statistics.median(values) for system, values in seconds.items()}
+    for system, values in seconds.items():
+        print(f"  {system:10}{medians[system]:6.2f} ({min(values):.2f} to {max(values):.2f})")
+    ratio = medians["hivemind"] / medians["instep"]
+    print(f"  instep is {ratio:.2f} times as fast, for a target of 2", flush=True)
+    return ratio >= 2
+
+
+def _modules(system: str) -> dict[str, str]:
+    return {"PYTHONPATH": str(HIVEMIND)} if system == "hivemind" else {}
+
+
+if __name__ == "__main__":
+    parts = {"reference": reference, "averaging": averaging}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--runs", type=int, default=3)
+    arguments = parser.parse_args()
+    if not HIVEMIND.exists():
+        parser.error("hivemind is not installed: see benchmarks/requirements-hivemind.txt")
+    met = [parts[name](arguments.runs) for name in arguments.parts]
+    raise SystemExit(0 if all(met) else 1)
