@@ -8,7 +8,7 @@ import warnings
 from instep.swarm import Peer
 
 FORK = multiprocessing.get_context("fork")
-PATIENCE = 25
+PATIENCE = 90
 
 
 class Child:

@@ -25,8 +25,11 @@ def loss(model, batch):
         time.sleep(0.05 if model[1].num_batches_tracked < {3 * STEPS} else 0.5)
     return classify(model, batch)
 
-def job(seed=7, samples=94, batch_size=28, small=False):
+def job(seed=7, samples=94, batch_size=28, small=False, extra=False):
     changes = {{"model": small_job().model}} if small else {{}}
+    if extra:
+        model = noisy_job().model()
+        changes["model"] = lambda: model.register_buffer("extra", torch.ones(2)) or model
     data = Augmented(points(samples))
     settings = dict(data=data, seed=seed, batch_size=batch_size, eval_data=points(9), eval_every=40)
     return noisy_job(loss=loss, steps={STEPS}, **settings, **changes)

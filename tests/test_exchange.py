@@ -63,6 +63,15 @@ def test_each_transport_gives_the_same_bits(alone, way):
     assert Inline(job(), 3, make_group=WAYS[way]).run().digest == alone
 
 
+def test_a_large_gradient_that_is_a_conjugate_view():
+    def loss(model, batch):
+        return (model[0].conj() * batch[0].sum()).real.sum()
+
+    model = lambda: nn.ParameterList([torch.ones(2**19, dtype=torch.complex64)])  # noqa: E731
+    complex_job = small_job(model=model, loss=loss, steps=1)
+    assert Inline(complex_job, 3).run().digest == Inline(complex_job, 1).run().digest
+
+
 def test_what_is_too_large_for_shared_memory_goes_through_gloo(alone, monkeypatch):
     monkeypatch.setattr(shared, "_MOST_BYTES", 9 * 2**20)
     assert Inline(job(), 3).run().digest == alone

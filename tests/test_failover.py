@@ -217,6 +217,23 @@ def test_members_that_reach_the_driver_but_not_each_other_take_the_link():
     assert any("tensors go over the link" in line for line in world.first.logs)
 
 
+def test_a_host_whose_workers_all_fail_leaves_and_the_run_goes_on():
+    world = hosts(1)
+    broken = world.join([0.001] * 4)
+    world.fails = lambda name, step, number: name.startswith(broken.name)
+    assert_whole(world.run().first, 300)
+    assert "keeps failing where other hosts succeed.\nit broke" in str(broken.end.error)
+
+
+def test_a_micro_batch_that_fails_on_every_host_ends_the_run_with_checkpoints():
+    world, tries = hosts(5, saving=Saving(300)), []
+    world.fails = lambda name, *place: place == (100, 5) and not tries.append(name)
+    for machine in world.run().machines:
+        assert "failed 5 times" in str(machine.end.error)
+        assert machine.folder.saves[-1].progress.step == 99
+    assert len(set(tries)) == 5
+
+
 def test_a_joiner_catches_up_with_10_ms_steps_after_a_download_of_1_s():
     world = World([0.005], micro_batches=2, steps=400, gradient_bytes=2**20)
     world.download_seconds = 1

@@ -83,6 +83,21 @@ def test_a_joiner_finds_the_run_though_all_its_hosts_were_replaced_while_it_load
     team.finish(second, late)
 
 
+def test_a_host_whose_scheduler_has_other_code_is_sent_away_before_it_does_harm(shell):
+    faults = """
+        if worker_name() != "w0":
+            linear = torch.optim.lr_scheduler.LinearLR
+            plain_rates = linear.get_lr
+            linear.get_lr = lambda s: [rate + 1e-4 * bool(s.last_epoch) for rate in plain_rates(s)]
+    """
+    team = Team(shell, textwrap.dedent(faults))
+    first = team.train("first")
+    error = shell.finish(team.join("second", first).process, 1).err
+    assert "has another job: its learning rate in step" in error
+    team.hurry()
+    assert shell.finish(first.process).out.endswith(f"digest {undisturbed().digest}\n")
+
+
 def test_frozen_hosts_wake_up_and_rejoin(shell):
     team = Team(shell)
     first = team.train("first", "--timeout", 2)

@@ -1,6 +1,9 @@
 """What is stored comes back whole, and what is damaged or foreign is not mistaken for it."""
 
+import contextlib
 import json
+import resource
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -9,12 +12,15 @@ import safetensors.torch
 import torch
 from inline import CPU, Inline
 from jobs import small_job
+from torch.optim.lr_scheduler import CosineAnnealingLR
 from torch.utils.data import Subset, TensorDataset
 
 import instep
 from instep.compute.batches import Batches
+from instep.events import Stepped
 from instep.job import plan_of
 from instep.plan import Progress, Spec
+from instep.report.records import JsonLines
 from instep.state import codec, snapshot, weights
 from instep.state.checkpoints import Checkpoint, Origin
 from instep.state.folder import RunFolder, read_records
@@ -61,14 +67,15 @@ def test_odd_tensors_survive_the_way_from_a_loader():
 def test_rows_of_tensors_are_gathered_as_a_loader_would_make_them():
     pictures = torch.randn(9, 3, 4, 5).contiguous(memory_format=torch.channels_last)
     whole = TensorDataset(pictures, torch.arange(9), torch.randn(4, 9).T.bfloat16())
-    for data in whole, Subset(Subset(whole, [8, 1, 3, 0, 6]), range(1, 5)):
+    for data in whole, Subset(Subset(whole, [8, 1, 3, 0, 6]), np.arange(1, 5)[::-1]):
         job, spec = small_job(data=data, shuffle=True), Spec("train", 1, 0)
         batches = Batches(job, plan_of(job))
         assert not batches.needs_loading(spec)
         gathered, loaded = batches.gather(spec, CPU), batches.unpack(batches.make(spec), CPU)
         assert_identical(dict(enumerate(gathered)), dict(enumerate(loaded)))
         assert [t.stride() for t in gathered] == [t.stride() for t in loaded]
-    for data in type("Own", (TensorDataset,), {})(pictures), Subset(whole, [0, -1]):
+    odd = TensorDataset(torch.ones(9, dtype=torch.uint16)), Subset(whole, {0: 1})
+    for data in type("Own", (TensorDataset,), {})(pictures), Subset(whole, [0, -1]), *odd:
         job = small_job(data=data)
         assert Batches(job, plan_of(job)).needs_loading(spec)
 
@@ -137,6 +144,43 @@ def test_other_arithmetic_is_allowed_with_a_warning(folder):
     assert "only within rounding" in warnings[0]
 
 
+def test_a_longer_job_follows_its_own_schedule_from_the_checkpoint_on(caplog):
+    def cosine(steps):
+        return small_job(steps=steps, scheduler=lambda o: CosineAnnealingLR(o, steps))
+
+    longer = Inline(cosine(10), 1)
+    snapshot.restore(longer.members[0].replica, snapshot.take(Inline(cosine(4), 1).run().replica))
+    for _ in range(6):
+        longer.step(chained=False)
+    unbroken = Inline(cosine(10), 1).run().history
+    assert [r["lr"] for r in longer.records] == [r["lr"] for r in unbroken[4:]]
+    assert "T_max was 4, and is now 10" in caplog.text
+
+
+def test_a_joiners_checkpoint_of_another_run_is_refused(folder):
+    with pytest.raises(instep.RunError, match="another run than the ticket's"):
+        folder.begin(Origin(JOB.job, "cpu", "other"), 10, pytest.fail, joining=True)
+
+
+def test_records_that_a_full_disk_refused_are_written_later(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    sink, limits = JsonLines(path, path, path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (15, limits[1]))
+    try:
+        for step in 1, 2, 3:
+            with pytest.raises(OSError) if step > 1 else contextlib.nullcontext():
+                sink.write(Stepped({"step": step}))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    sink.close()
+    assert [record["step"] for record in read_records(path)] == [1, 2, 3]
+
+
+def gone_missing(folder):
+    folder.note(has_checkpoint=True)
+    shutil.rmtree(folder.path / "checkpoints")
+
+
 def newer_format(folder):
     path = folder.path / "checkpoints/step-000000006/manifest.json"
     path.write_text(json.dumps({"format": 2}))
@@ -158,6 +202,7 @@ def all_damaged(folder):
         ),
         (None, JOB, 5, "at step 6, past the job's 5 steps"),
         (newer_format, JOB, 10, "has format 2.*upgrade"),
+        (gone_missing, JOB, 10, "had a checkpoint, and .* holds none"),
         (all_damaged, JOB, 10, "no checkpoint .* is whole"),
     ],
 )

@@ -50,6 +50,7 @@ def refusal(run, ticket, *options):
         ("small=True", "parameter 0.weight is torch.float32 [200, 6] in the run, and"),
         ("samples=95", "len(data) is 94 in the run, and 95 here"),
         ("batch_size=32", "batch_size is 28 in the run, and 32 here"),
+        ("extra=True", "buffer extra is None in the run, and torch.float32 [2] here"),
         ("seed=8", "seed is 7 in the run, and 8 here"),
     ],
 )
@@ -113,7 +114,10 @@ tickets = st.builds(Ticket, st.binary(min_size=32, max_size=32), st.lists(addres
 @given(tickets, st.integers(8, 60))
 def test_a_ticket_survives_wrapping_and_no_typing_error_passes(ticket, place):
     text = ticket.text()
-    assert parse_ticket(f" '{text[:place]}\r\n{text[place:].upper()}'\n", "it") == ticket
+    assert (
+        parse_ticket(f"ticket: \u201c{text[:place]}\r\n> {text[place:].upper()}\u201d.\n", "it")
+        == ticket
+    )
     typo = text[:place] + ("a" if text[place] != "a" else "b") + text[place + 1 :]
     with pytest.raises(instep.JobError, match="cut off or mistyped"):
         parse_ticket(typo, "it")

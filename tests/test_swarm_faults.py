@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -152,26 +153,40 @@ def test_a_frozen_peer_wakes_up_and_resynchronizes(frozen):
     assert results == [(results[0][0], True)] * 3
 
 
-def test_a_peer_that_drifts_as_on_other_hardware_takes_the_others_state():
+def test_a_peer_that_drifts_as_on_other_hardware_takes_the_majoritys_state():
     def run(rank, own, meet):
         model, opt = one_weight(own, 4)
         with opt:
             meet()
-            while opt.local_epoch < 80:
-                if (
-                    rank
-                    and opt.local_epoch >= 9
-                    and model.weight.item() % 1 == 0 > opt.local_epoch - 60
-                ):
-                    model.weight.data += 0.25
+            drift = 0.0 if rank else 0.25
+            while opt.local_epoch < 90:
+                if opt.local_epoch >= 9:
+                    model.weight.data += drift
+                    drift = 0.0
                 model.weight.grad = torch.ones(1, 1)
                 time.sleep(0.002)
                 opt.step(batch_size=1)
             meet()
             return model.weight.item()
 
-    first, second = together(2, run)
-    assert first == second in (-80, -79.75)
+    assert together(3, run) == [-90] * 3
+
+
+def test_a_fault_in_a_peers_own_averaging_ends_that_peer_alone():
+    def run(rank, own, meet):
+        def out_of_memory(*_):
+            raise MemoryError
+
+        seat.average = out_of_memory if rank else seat.average
+        model, opt = one_weight(own, 4)
+        meet()
+        with opt, pytest.raises(instep.RunError, match="MemoryError") if rank else nullcontext():
+            while opt.local_epoch < 3:
+                model.weight.grad = torch.ones(1, 1)
+                opt.step(batch_size=1)
+        return model.weight.item()
+
+    assert together(2, run) == [-3, 0]
 
 
 PEER = """

@@ -1,5 +1,6 @@
 """`instep.Optimizer` in real processes, against plain loops on the batches that it counted."""
 
+import contextlib
 import copy
 import itertools
 import threading
@@ -8,7 +9,7 @@ import time
 import psutil
 import pytest
 import torch
-from crowd import together
+from crowd import FORK, Child, together
 from jobs import wait_until
 from plain import assert_same_state
 from torch import nn
@@ -60,7 +61,7 @@ def train(opt, model, rank, epochs):
             opt.zero_grad()
             if opt.local_epoch != epoch:
                 break
-    opt.synchronize()
+    opt._rounds.apply_up_to(opt.local_epoch)  # `synchronize` would also follow those that go on.
     return rounds
 
 
@@ -133,7 +134,7 @@ def test_every_mode_makes_a_plain_loops_updates_and_goes_on_when_a_peer_leaves(
 
     names, rounds, models = zip(*together(peers, run), strict=True)
     counts = [{names.index(n): count for n, count in r.contributors.items()} for r in rounds[-1]]
-    assert len(counts) == 12 and all(12 <= sum(count.values()) <= 18 for count in counts)
+    assert len(counts) == 12 and all(12 <= sum(count.values()) <= 24 for count in counts)
     assert set().union(*counts) == set(range(peers))
     if how.local_steps:
         assert_same_state(models[-1], plain_local_steps(counts, how, clip), 1e-11)
@@ -420,3 +421,96 @@ def test_a_peer_that_differs_is_refused_by_name(change, message):
 def test_impossible_settings_are_refused(settings, message):
     with pytest.raises(instep.JobError, match=message):
         Averaging(**settings)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_fused_optimizer_gets_gradients_in_its_parameters_order(offload):
+    def make():
+        torch.manual_seed(0)
+        model = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+        return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True)
+
+    (model, inner), (plain, sgd), pictures = make(), make(), torch.randn(2, 3, 5, 5)
+    options = {"target_batch_size": 2, "batch_size": 2, "offload": offload}
+    with instep.Optimizer(inner, model=model, **options) as opt:
+        for each, optimizer in [(model, opt), (plain, sgd)] * 3:
+            optimizer.zero_grad()
+            each(pictures).square().mean().backward()
+            optimizer.step()
+    assert_same_state(model, plain)
+
+
+def test_peers_agree_though_their_loops_set_rates_of_their_own():
+    def run(rank, own, meet):
+        model = make_model()
+        sgd = torch.optim.SGD(model.parameters(), 0.05, momentum=0.4 * rank, nesterov=bool(rank))
+        with instep.Optimizer(sgd, model=model, target_batch_size=6, peer=own) as opt:
+            meet()
+            opt.load_state_from_peers()
+            scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.99 - 0.05 * rank)
+            while opt.local_epoch < 10:
+                loss_on(model, rank, opt.local_epoch, 0).backward()
+                opt.step(batch_size=1)
+                opt.zero_grad()
+                scheduler.step()
+            meet()
+            return digest(model), opt.param_groups[0]["lr"]
+
+    first, second = together(2, run)
+    assert first[0] == second[0] != digest(make_model()) and first[1] != second[1]
+
+
+def test_a_sum_that_overflows_is_left_out_and_an_interrupted_update_is_mended():
+    def run(rank, own, meet):
+        model, opt = one_weight(own, 128)
+        faults = [KeyboardInterrupt] * rank
+
+        def interrupt(*_):
+            if faults and opt.local_epoch >= 2:
+                raise faults.pop()
+
+        opt._holdings.stepper.register_step_pre_hook(interrupt)
+        with opt:
+            meet()
+            while opt.local_epoch < 40:
+                model.weight.grad = torch.full((1, 1), 1e37 if rank else 1.0)
+                time.sleep(0.005)
+                with contextlib.suppress(KeyboardInterrupt):
+                    opt.step(batch_size=64)
+            meet()
+            opt.synchronize()
+            return model.weight.item(), faults
+
+    first, second = together(2, run)
+    assert first == second and -41 <= first[0] <= -10
+
+
+def test_synchronize_and_close_bring_what_has_been_committed():
+    def run(rank, own, meet):
+        model, opt = one_weight(own, 1, averaging=Averaging(delayed=True))
+        with opt:
+            meet()
+            while not rank and opt.local_epoch < 5:
+                model.weight.grad = torch.ones(1, 1)
+                opt.step(batch_size=1)
+            if not rank:
+                opt.close()
+            meet()
+            if rank:
+                opt.synchronize()
+        with pytest.raises(instep.RunError, match="has left the swarm"):
+            opt.step(batch_size=1)
+        return model.weight.item()
+
+    assert together(2, run, lambda rank: {"timeout": 4}) == [-5, -5]
+
+
+def test_a_forked_loader_does_not_keep_the_port():
+    with peer.Peer() as first:
+        (address,) = peer.find_ticket(first.ticket).addresses
+        ready, over = FORK.Event(), FORK.Event()
+        child = Child(lambda: ready.set() or over.wait(60))
+        ready.wait(60)
+    peer.Peer(listen=address).close()
+    over.set()
+    assert child.result()

@@ -194,7 +194,12 @@ def test_a_round_goes_on_without_a_peer_that_does_not_ask_and_leaves_it_alone():
         with TrainingStateAverager(peer, torch.optim.SGD([x], 1.0)) as averager:
             meet()
             averager.step(averaging_round=rank < 2)
-            meet()
+            with ProgressTracker(peer, 10**6) as own:
+                while rank == 2 and own.global_progress.epoch == 0:  # Reports put no round off.
+                    own.report_local_progress(0, own.local_progress.samples + 1)
+                    time.sleep(0.01)
+                own.update_epoch(1)
+                meet()
             return x.item()
 
     assert together(3, run, lambda rank: {"timeout": 2}) == [5, 5, 20]

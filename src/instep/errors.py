@@ -18,6 +18,10 @@ class RunError(InstepError, RuntimeError):
     """A run could not start or go on."""
 
 
+class TaintedError(RunError):
+    """The run's state is at fault, and is not worth a checkpoint."""
+
+
 def describe(error: BaseException) -> str:
     """The message of one of our errors, or the traceback of any other from the user's code on."""
     if isinstance(error, InstepError):

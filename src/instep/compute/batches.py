@@ -8,6 +8,7 @@ import pickle
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
@@ -20,6 +21,8 @@ from instep.plan import Plan, Spec
 
 _CPU = torch.device("cpu")
 _LARGEST_TABLE = 2**30  # Bytes.
+_TABLE_TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool}
+_TABLE_TYPES |= {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
 class LoadError(Exception):
@@ -132,18 +135,27 @@ class _Unpacker(pickle.Unpickler):
 def _table_of(data: Any) -> tuple[tuple[Tensor, ...], Tensor | None] | None:
     """A `TensorDataset`'s tensors, and which of their rows a `Subset` of it has."""
     if type(data) is Subset and (inner := _table_of(data.dataset)):
-        rows, size = torch.as_tensor(data.indices), len(data.dataset)  # type: ignore[arg-type]
-        if rows.dtype == torch.int64 and rows.dim() == 1 and ((rows >= 0) & (rows < size)).all():
+        rows = _rows_of(data.indices)
+        if rows is not None and ((rows >= 0) & (rows < len(data.dataset))).all():  # type: ignore[arg-type]
             return inner[0], rows if inner[1] is None else inner[1][rows]
     elif type(data) is TensorDataset and all(map(_is_in_memory, data.tensors)):
         return data.tensors, None
     return None
 
 
+def _rows_of(indices: Any) -> Tensor | None:
+    if isinstance(indices, list | tuple | range | np.ndarray) or _is_in_memory(indices):
+        rows = np.array(indices)
+        if rows.ndim == 1 and rows.dtype.kind == "i":
+            return torch.from_numpy(rows.astype(np.int64))
+    return None
+
+
 def _is_in_memory(tensor: Any) -> bool:
     """A tensor that is too large may be a mapped file, whose rows are worth reading ahead."""
     plain = type(tensor) is Tensor and tensor.is_cpu and _is_plain(tensor)
-    return plain and not tensor.requires_grad and tensor.nbytes <= _LARGEST_TABLE
+    usual = plain and tensor.dtype in _TABLE_TYPES
+    return usual and not tensor.requires_grad and tensor.nbytes <= _LARGEST_TABLE
 
 
 def _is_plain(tensor: Tensor) -> bool:

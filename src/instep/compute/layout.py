@@ -74,6 +74,7 @@ class Layout:
             if gradient.is_sparse:
                 tally.loose[number] = gradient.coalesce() * factor
                 continue
+            gradient = gradient.resolve_conj().resolve_neg()
             # Autograd can hand two parameters views of one tensor, and tallies add in place.
             if gradient.untyped_storage().data_ptr() in seen:
                 gradient = gradient.clone()

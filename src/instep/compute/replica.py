@@ -62,11 +62,12 @@ class Replica:
         if not isinstance(self.optimizer, torch.optim.Optimizer):
             kind = type(self.optimizer).__name__
             raise JobError(f"optimizer must return a torch optimizer, not a {kind}")
-        self.settings = [_plain_values(group) for group in self.optimizer.param_groups]
+        self.settings = [plain_values(group) for group in self.optimizer.param_groups]
         self.scheduler = job.scheduler(self.optimizer) if job.scheduler else None
         if job.scheduler and not hasattr(self.scheduler, "step"):
             kind = type(self.scheduler).__name__
             raise JobError(f"scheduler must return an object with step(), not a {kind}")
+        self.schedule = _schedule(self.scheduler)
 
     @property
     def loss_scale(self) -> float:
@@ -85,7 +86,7 @@ class Replica:
         record = {
             "loss": loss,
             "weight": total.weight,
-            "lr": _plain_values(self.optimizer.param_groups[0]).get("lr"),
+            "lr": plain_values(self.optimizer.param_groups[0]).get("lr"),
             "grad_norm": norm,
             "skipped": not (finite and total.weight),
         }
@@ -143,7 +144,21 @@ def _norm(gradients: dict[int, Tensor]) -> float:
     return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0
 
 
-def _plain_values(group: dict[str, Any]) -> dict[str, Any]:
+def _schedule(scheduler: Any) -> dict[str, str]:
+    """The numbers that a new scheduler holds, such as the length of its decay."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {str(key): plain(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(plain, value))
+        return value if isinstance(value, int | float | str) else None
+
+    state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else {}
+    return {key: str(value) for key, value in plain(dict(state)).items()}
+
+
+def plain_values(group: dict[str, Any]) -> dict[str, Any]:
     """A parameter group's numbers and flags."""
     values: dict[str, Any] = {}
     for key, value in group.items():

@@ -9,7 +9,7 @@ from instep.errors import JobError
 from instep.hosting.store import ticket_in
 from instep.net.inquiry import Inquiry, NoAnswerError
 from instep.net.ticket import Ticket, find_ticket
-from instep.state.folder import is_in_use, read_records
+from instep.state.folder import is_in_use, read_records, read_run_file
 
 
 def run_status(run: str | os.PathLike[str]) -> dict[str, Any]:
@@ -18,9 +18,8 @@ def run_status(run: str | os.PathLike[str]) -> dict[str, Any]:
     folder = Path(run).expanduser()
     if not (folder / "run.json").exists():
         raise JobError(f"{folder} is not a run folder: it has no run.json")
-    metrics, model = folder / "metrics.jsonl", folder / "model.safetensors"
-    last = next(iter(read_records(metrics, latest=1)), {})
-    finished = model.exists() and model.stat().st_mtime >= last.get("time", 0) - 1
+    last = next(iter(read_records(folder / "metrics.jsonl", latest=1)), {})
+    finished = read_run_file(folder / "run.json").finished_at is not None
     in_use = is_in_use(folder)
     if (in_use or not finished) and (ticket := ticket_in(folder)):
         with contextlib.suppress(NoAnswerError):

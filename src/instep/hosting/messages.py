@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from instep.errors import InstepError, JobError, RunError
+from instep.errors import InstepError, JobError, RunError, TaintedError
 from instep.events import Log
 from instep.job import EarlyStopping
 from instep.net.message import Message
@@ -20,11 +20,13 @@ class Facts(msgspec.Struct, frozen=True):
     identity: dict[str, Any]  # What must not change when a run resumes.
     parameters: int
     gradient_bytes: int
+    schedule: dict[str, str] = {}
 
     def description(self) -> dict[str, Any]:
         """What must be the same for all workers of a run."""
         return self.identity | {
             "steps": self.plan.steps,
+            "the scheduler's": self.schedule,
             "len(eval_data)": self.plan.eval_samples,
             "eval_every": self.plan.eval_every,
             "early_stopping": msgspec.to_builtins(self.early_stopping),
@@ -58,6 +60,7 @@ class Fatal(Message, frozen=True):
 
     error: str
     in_job: bool
+    tainted: bool = False
 
 
 class Retiring(Message, frozen=True):
@@ -73,4 +76,5 @@ class Stop(Message, frozen=True):
 
 
 def error_of(fatal: Fatal) -> InstepError:
-    return JobError(fatal.error) if fatal.in_job else RunError(fatal.error)
+    kind = JobError if fatal.in_job else TaintedError if fatal.tainted else RunError
+    return kind(fatal.error)

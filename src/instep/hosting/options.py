@@ -10,7 +10,14 @@ from instep.net.ticket import Ticket
 STRATEGIES = ("sync", "swarm")
 DEFAULT_TIMEOUT = 5.0
 DEFAULT_CHECKPOINT_SECONDS = 300.0
-_MOST_WORKERS = 1024
+_MOST = 1024  # Workers, and threads for each.
+_LEAST_TIMEOUT, _MOST_TIMEOUT = 0.1, 86_400
+
+
+def check_timeout(seconds: float) -> float:
+    if not _LEAST_TIMEOUT <= positive_number("timeout", seconds) <= _MOST_TIMEOUT:
+        raise JobError(f"timeout must be from {_LEAST_TIMEOUT} to {_MOST_TIMEOUT} s, not {seconds}")
+    return float(seconds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,11 +68,11 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("workers", "threads"):
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name)))
-        if (self.workers or 0) > _MOST_WORKERS:
-            raise JobError(f"workers must be at most {_MOST_WORKERS}, not {self.workers}")
+                object.__setattr__(self, name, count := whole_number(name, getattr(self, name)))
+                if count > _MOST:
+                    raise JobError(f"{name} must be at most {_MOST}, not {count}")
         if self.timeout is not None:
-            positive_number("timeout", self.timeout)
+            check_timeout(self.timeout)
         if self.strategy not in STRATEGIES:
             raise JobError(
                 f"no strategy {self.strategy!r}: this version has {', '.join(STRATEGIES)}"

@@ -128,6 +128,7 @@ def _facts(replica: Replica, plan: Plan) -> m.Facts:
             name: f"{p.dtype} {list(p.shape)}{'' if p.requires_grad else ' frozen'}"
             for name, p in parameters.items()
         },
+        "buffer": {name: f"{b.dtype} {list(b.shape)}" for name, b in replica.model.named_buffers()},
         "optimizer": type(replica.optimizer).__name__,
         "optimizer group": {str(n): group for n, group in enumerate(replica.settings)},
         "scheduler": type(replica.scheduler).__name__ if job.scheduler else None,
@@ -139,6 +140,7 @@ def _facts(replica: Replica, plan: Plan) -> m.Facts:
         identity=identity,
         parameters=sum(p.numel() for p in parameters.values()),
         gradient_bytes=replica.layout.nbytes,
+        schedule=replica.schedule,
     )
 
 

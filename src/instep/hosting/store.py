@@ -30,10 +30,10 @@ class Store:
         self._ticket: Ticket | None = None
         self.saved_step: int | None = None
 
-    def begin(self, origin: Origin, steps: int) -> Checkpoint | None:
+    def begin(self, origin: Origin, steps: int, joining: bool = False) -> Checkpoint | None:
         self._origin = origin
         try:
-            checkpoint = self.folder.begin(origin, steps, self._reporter.warn)
+            checkpoint = self.folder.begin(origin, steps, self._reporter.warn, joining)
         except OSError as error:
             raise RunError(f"cannot write to {self.folder.path}: {error.strerror}") from None
         self.saved_step = checkpoint.progress.step if checkpoint else None
@@ -68,10 +68,11 @@ class Store:
             del self._waiting[:-_MOST_WAITING]
         self._writer.submit(self._write)
 
-    def write_model(self, pieces: Pieces) -> Path:
+    def write_model(self, pieces: Pieces, step: int) -> Path:
         self.wait()  # A model with no checkpoint beside it could not be trained on.
         try:
             write_atomically(self.folder.model, pieces)
+            self.folder.note(finished_at=step)
         except OSError as error:
             raise RunError(f"cannot write {self.folder.model}: {error.strerror}") from None
         return self.folder.model
@@ -88,6 +89,7 @@ class Store:
             records_written.wait()
             self.folder.checkpoints.save(save)
             self.saved_step = save.progress.step
+            self.folder.note(has_checkpoint=True)
         except OSError as error:
             self._reporter.warn(
                 f"cannot write the checkpoint of step {save.progress.step}: {error}"

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM as a request to stop, which the run honours once its state is safe."""
+"""Ctrl-C, SIGTERM and SIGHUP as a request to stop, which the run honours once its state is safe."""
 
 import signal
 import threading
@@ -8,8 +8,8 @@ from typing import Any
 
 
 class StopSignals:
-    """Takes over the two signals, unless the program has handlers of its own. On leaving, the
-    signal has its usual effect: `KeyboardInterrupt`, or an exit with status 143."""
+    """Takes over these signals, unless the program has handlers of its own. On leaving, the
+    signal has its usual effect: `KeyboardInterrupt`, or an exit with status 128 + N."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -18,6 +18,7 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+        usual[signal.SIGHUP] = signal.SIG_DFL
         if threading.current_thread() is threading.main_thread():
             for number, handler in usual.items():
                 if signal.getsignal(number) == handler:

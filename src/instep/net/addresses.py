@@ -17,9 +17,10 @@ LOOPBACK, EVERYWHERE = "127.0.0.1", "0.0.0.0"
 
 def resolve(option: str, text: str) -> tuple[str, int]:
     """`HOST:PORT` as numbers. A port of 0, or none, stands for any that is free."""
-    host, colon, port = text.strip().partition(":")
-    if not host or (colon and not (port.isascii() and port.isdecimal() and int(port[:6]) < 65536)):
+    parts = re.fullmatch(r"([^:]*[^:\d][^:]*)(?::([0-9]{1,5}))?", str(text).strip())
+    if parts is None or int(parts[2] or 0) > 65535:
         raise JobError(f"{option} takes HOST:PORT, with a name or an IPv4 address, not {text!r}")
+    host, port = parts.groups()
     try:
         return socket.gethostbyname(host), int(port or 0)
     except (OSError, UnicodeError) as error:

@@ -146,6 +146,7 @@ class Call:
             f"inproc://{name}",
         )
         self._socket.connect(f"tcp://{address}")
+        self.address = address
         self.sources = (self._socket, self._monitor)
         self._admitted = False
         self.closed: str | None = None  # Why, in words that follow the address.

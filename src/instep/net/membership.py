@@ -115,7 +115,10 @@ class Membership:
                 self._learn(address for peer in reversed(peers) for address in peer.addresses)
             case Refused(reason) if link in self._calls:
                 if not self.belongs or not self._heirs:
-                    raise RunError(f"the run at {self._calls[link].address} refuses: {reason}")
+                    hint = ". To go on apart from it, delete the folder's ticket" * self.belongs
+                    raise RunError(
+                        f"the run at {self._calls[link].address} refuses: {reason}{hint}"
+                    )
                 self._shunned.add(self._calls[link].address)
                 self.known.pop(self._calls[link].address, None)
                 self.closed(link, reason, now)

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import zmq
 
+from instep.net import forks
 from instep.net.frames import decode, encode
 from instep.net.link import Call, Hub
 from instep.net.message import Message, Parcel
@@ -42,6 +43,7 @@ class Network:
         self._hub: Hub | None = None
         self._calls: dict[str, Call] = {}
         self._lanes: dict[str, _Lane] = defaultdict(_Lane)
+        forks.owners.add(self)
 
     def listen(self, address: str) -> int:
         """Returns the port."""
@@ -85,7 +87,13 @@ class Network:
                 self._forget(event.link)
         return events
 
+    def owns(self, near: str, far: str | None) -> bool:
+        port = ":" + near.partition(":")[2]
+        accepted = self._hub is not None and self._hub.address in (near, f"0.0.0.0{port}")
+        return accepted or any(call.address == far for call in self._calls.values())
+
     def close(self) -> None:
+        forks.owners.discard(self)
         for link in list(self._calls):
             self._forget(link)
         if self._hub is not None:

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import hashlib
 import os
 import re
 import secrets
@@ -14,7 +15,7 @@ from instep.errors import JobError
 from instep.net.peers import Address
 
 FORMAT = 1
-_PREFIX = re.compile(r"instep(\d{1,4})-")
+_PREFIX = re.compile(r"instep(\d{1,4})-", re.IGNORECASE)
 _LARGEST_FILE = 65_536
 
 
@@ -24,6 +25,11 @@ class Ticket(msgspec.Struct, frozen=True, array_like=True):
 
     def __repr__(self) -> str:
         return f"Ticket(addresses={self.addresses})"
+
+    @property
+    def run(self) -> str:
+        """Tells runs apart, and nothing of the secret."""
+        return hashlib.blake2b(b"run", key=self.secret, digest_size=8).hexdigest()
 
     def text(self) -> str:
         """One word that survives a shell, a chat and a double click."""
@@ -58,8 +64,9 @@ def read_ticket(path: Path) -> Ticket:
 
 
 def parse_ticket(text: str, source: str) -> Ticket:
-    word = "".join(text.split()).strip("'\"`").lower()
-    prefix = _PREFIX.match(word)
+    """What a chat or an editor has put around and into it is dropped. The checksum decides."""
+    word = re.sub("[^0-9a-zA-Z-]", "", text)
+    prefix = _PREFIX.search(word)
     if prefix is None:
         raise JobError(f"{source} is not an instep ticket: one starts with instep{FORMAT}-")
     if int(prefix[1]) > FORMAT:

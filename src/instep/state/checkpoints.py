@@ -17,6 +17,7 @@ _KEPT = 2
 class Origin(msgspec.Struct, frozen=True):
     job: dict[str, Any]
     arithmetic: str
+    run: str = ""
 
 
 class Checkpoint(NamedTuple):

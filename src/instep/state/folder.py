@@ -21,9 +21,11 @@ from instep.state.shelves import LocalShelf, open_shelf
 FORMAT = 1
 
 
-class _RunFile(msgspec.Struct):
+class RunFile(msgspec.Struct):
     format: int
     checkpoints_elsewhere: bool  # Not where: a URL may hold a password.
+    has_checkpoint: bool = False
+    finished_at: int | None = None  # The step of the model, until the run is started again.
 
 
 class FolderInUseError(RunError):
@@ -69,19 +71,26 @@ class RunFolder:
             os.close(self._lock)
             self._lock = None
 
-    def begin(self, origin: Origin, steps: int, warn: Callable[[str], None]) -> Checkpoint | None:
+    def begin(
+        self, origin: Origin, steps: int, warn: Callable[[str], None], joining: bool = False
+    ) -> Checkpoint | None:
         """Claim the folder for a job, and return the checkpoint to go on from, if there is one.
 
         Lines written after that checkpoint are dropped, since their steps will run again.
         """
         if self._lock is None:
             self._acquire()
-        before = self._read_run_file() if self._run_file.exists() else None
+        before = read_run_file(self._run_file) if self._run_file.exists() else None
         if before and before.checkpoints_elsewhere != self._elsewhere and self.metrics.exists():
             where = "elsewhere: give" if before.checkpoints_elsewhere else "in itself: leave out"
             raise RunError(f"the run in {self.path} keeps its checkpoints {where} --checkpoint-to")
         checkpoint = self.checkpoints.newest(warn)
+        place = self.checkpoints.place
+        if checkpoint is None and before and before.has_checkpoint:
+            raise RunError(f"the run in {self.path} had a checkpoint, and {place} holds none")
         if checkpoint is not None:
+            if joining and checkpoint.origin.run != origin.run:
+                raise RunError(f"{place} holds another run than the ticket's: choose another")
             self._check_fits(checkpoint, origin, steps, warn)
         records = [] if before else [self.metrics, self.evaluations]
         for path in ([] if checkpoint and before else [self.model]) + records:
@@ -90,21 +99,23 @@ class RunFolder:
                 raise RunError(
                     f"{path} exists, with no {lacking} to go on from: choose another folder"
                 )
-        described = msgspec.json.encode(_RunFile(FORMAT, self._elsewhere))
-        write_atomically(self._run_file, [msgspec.json.format(described), b"\n"])
+        self._describe(RunFile(FORMAT, self._elsewhere, checkpoint is not None))
         progress = checkpoint.progress if checkpoint else Progress()
         for path, last in ((self.metrics, progress.step), (self.evaluations, progress.evaluated)):
             if path.exists():
                 write_atomically(path, (line for line, r in _lines(path) if r["step"] <= last))
         return checkpoint
 
-    def _read_run_file(self) -> _RunFile:
-        try:
-            content = self._run_file.read_bytes()
-            check_format(self._run_file, content, FORMAT)
-            return msgspec.json.decode(content, type=_RunFile)
-        except (OSError, ValueError, msgspec.DecodeError) as error:
-            raise RunError(f"cannot read {self._run_file} as instep's: {error}") from None
+    def note(self, **changes: bool | int) -> None:
+        """After `begin`."""
+        if (changed := msgspec.structs.replace(self._described, **changes)) != self._described:
+            self._describe(changed)
+
+    def _describe(self, described: RunFile) -> None:
+        write_atomically(
+            self._run_file, [msgspec.json.format(msgspec.json.encode(described)), b"\n"]
+        )
+        self._described = described
 
     def _check_fits(
         self, checkpoint: Checkpoint, origin: Origin, steps: int, warn: Callable[[str], None]
@@ -123,6 +134,15 @@ class RunFolder:
                 f"this run began with {before.arithmetic} and goes on with {origin.arithmetic}: "
                 "it will equal an unbroken run only within rounding"
             )
+
+
+def read_run_file(path: Path) -> RunFile:
+    try:
+        content = path.read_bytes()
+        check_format(path, content, FORMAT)
+        return msgspec.json.decode(content, type=RunFile)
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise RunError(f"cannot read {path} as instep's: {error}") from None
 
 
 def is_in_use(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """All that a replica is between two steps, as bytes. It serves joining and checkpoints alike."""
 
 import dataclasses
+import logging
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from instep.compute.buffers import same
 from instep.compute.replica import LossScale, Replica
 from instep.errors import RunError
+from instep.plan import difference
 from instep.state import codec
 
 FORMAT = 1
@@ -25,6 +27,7 @@ def take(replica: Replica, **more: Any) -> bytes:
             "buffers": replica.buffers.values(),
             "optimizer": replica.optimizer.state_dict(),
             "scheduler": scheduler_state(replica.scheduler),
+            "schedule": replica.schedule,
             "scale": dataclasses.asdict(replica.scale) if replica.scale else None,
         }
     )
@@ -35,6 +38,10 @@ def restore(replica: Replica, data: bytes) -> dict[str, Any]:
     state: dict[str, Any] = codec.loads(data)
     if state["format"] != FORMAT:
         raise RunError(f"the snapshot has format {state['format']}: upgrade instep to read it")
+    if change := difference(state["schedule"], replica.schedule):
+        note = "the scheduler's %s: from step %d on, the run follows the new schedule"
+        logging.getLogger("instep").warning(note, change, state["step"] + 1)
+        state["scheduler"] = None
     if state["scheduler"] is None and replica.scheduler and state["step"] < replica.step:
         replica.start_over()
     behind, replica.step = state["step"] - replica.step, state["step"]
@@ -50,6 +57,8 @@ def restore(replica: Replica, data: bytes) -> dict[str, Any]:
     elif replica.scheduler is not None:
         for _ in range(behind):
             replica.step_scheduler(after_update=False)
+    if change:
+        state["optimizer"]["param_groups"] = replica.optimizer.state_dict()["param_groups"]
     restore_optimizer(replica.optimizer, state["optimizer"])
     if state["scale"] is not None:
         replica.scale = LossScale(**state["scale"])

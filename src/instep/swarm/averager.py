@@ -49,6 +49,9 @@ class TrainingStateAverager:
         group_size: int | None = None,
     ) -> None:
         read_compression(compression, of_changes=False)
+        extra_tensors = list(extra_tensors)
+        if not all(isinstance(t, Tensor) and t.layout == torch.strided for t in extra_tensors):
+            raise JobError("extra_tensors must be a list of dense tensors")
         statistics, group_size = names_of("statistics", statistics), group_size_of(group_size)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
         named = {f"parameter {n}": parameter for n, parameter in enumerate(parameters)}
@@ -102,6 +105,7 @@ class TrainingStateAverager:
         holdings, delayed = self._holdings, optimizer_step and delay_optimizer_step
         if delayed and (not holdings.offloaded or (averaging_round and not delay_averaging)):
             raise JobError("a delayed optimizer step needs offload=True, and its round delayed too")
+        self._rounds.check()
         self._finish_stepping()
         values = None
         if (averaging_round or wait) and self._rounds.under_way:
@@ -119,11 +123,14 @@ class TrainingStateAverager:
             self.local_epoch += 1
 
     def load_state_from_peers(self) -> bool:
-        """Take the state and the epoch of the furthest other peer. False if there is none."""
+        """Take the state and the epoch of the furthest other peer. False if there is none, or
+        if it is behind this one."""
         self.step(wait=True)
-        if (state := self._rounds.fetch()) is not None:
-            self.load_state_dict(state)
-        return state is not None
+        state = self._rounds.fetch()
+        if state is None or state["epoch"] < self._epoch:
+            return False
+        self.load_state_dict(state)
+        return True
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's, with the epoch and the scheduler."""

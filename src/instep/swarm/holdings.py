@@ -1,21 +1,24 @@
 """What a peer trains: parameters, optimizer, scheduler, and tensors that go with them."""
 
+import contextlib
 import hashlib
 import math
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from instep.compute.buffers import raw_bytes
+from instep.compute.buffers import raw_bytes, same
 from instep.compute.layout import summing_dtype
+from instep.compute.replica import plain_values
 from instep.errors import JobError
 from instep.state.snapshot import restore_optimizer, scheduler_state
 
 Extras = Callable[[], Mapping[str, Tensor]]  # Asked each time, since a module may replace a buffer.
+_RATES = ("lr", "momentum", "betas", "weight_decay")
 
 
 class Holdings:
@@ -49,6 +52,8 @@ class Holdings:
         self.scheduler = scheduler(optimizer) if callable(scheduler) else scheduler
         if not hasattr(self.scheduler, "step") and scheduler is not None:
             raise JobError("scheduler must have step(), or be a function that builds such a one")
+        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            raise JobError("the scheduler is stepped without a metric, so no ReduceLROnPlateau")
         self._scheduled = 0
 
     @property
@@ -65,7 +70,7 @@ class Holdings:
         """Give an offloaded optimizer the present settings, and gradients that it may keep."""
         if self.offloaded:
             _copy_settings(self.optimizer, self.stepper)
-        return {n: g.to(self.masters[n], copy=self.offloaded) for n, g in gradients.items()}
+        return {n: _laid_out_as(self.masters[n], g, self.offloaded) for n, g in gradients.items()}
 
     def step(self, gradients: dict[int, Tensor]) -> None:
         """The parameters' own gradients are left as they were."""
@@ -93,6 +98,29 @@ class Holdings:
                     self.scheduler.step()
         self._scheduled = max(self._scheduled, epoch)
 
+    def rates(self) -> list[dict[str, Any]]:
+        """What the loop's own scheduler may have changed. Empty if the scheduler is ours."""
+        groups = map(plain_values, self.optimizer.param_groups if self.scheduler is None else ())
+        return [{key: group[key] for key in _RATES if key in group} for group in groups]
+
+    @contextlib.contextmanager
+    def at_rates(self, rates: list[dict[str, Any]]) -> Iterator[None]:
+        changed = [
+            (group, key, group[key], value)
+            for group, own, theirs in zip(
+                self.optimizer.param_groups, self.rates(), rates, strict=False
+            )
+            for key, value in theirs.items()
+            if own.get(key, value) != value
+        ]
+        try:
+            for group, key, former, value in changed:
+                group[key] = former.new_tensor(value) if isinstance(former, Tensor) else value
+            yield
+        finally:
+            for group, key, former, _ in changed:
+                group[key] = former
+
     def describe(self) -> dict[str, Any]:
         """What must be the same on all peers, besides the tensors that they average."""
         return {
@@ -103,7 +131,7 @@ class Holdings:
         }
 
     def digest(self) -> str:
-        hasher = hashlib.sha256()
+        hasher = hashlib.sha256(repr(list(map(plain_values, self.optimizer.param_groups))).encode())
         for tensor in (*self.masters, *self._others.values(), *self.extras().values()):
             hasher.update(raw_bytes(tensor).cpu().numpy().data)
         return hasher.hexdigest()
@@ -128,7 +156,11 @@ class Holdings:
             master.copy_(value)
         for key, own in (("others", self._others), ("extras", self.extras())):
             for name, value in state.get(key, {}).items():
-                if name in own and own[name].shape == value.shape:
+                if (
+                    name in own
+                    and own[name].shape == value.shape
+                    and not same(own[name].cpu(), value)
+                ):
                     own[name].copy_(value)
         if self.scheduler is not None and state["scheduler"] is not None:
             self.scheduler.load_state_dict(state["scheduler"])
@@ -139,6 +171,12 @@ class Holdings:
         entries.clear()  # The wrapping optimizer shows this very dictionary.
         entries.update(self.stepper.state)
         self.stepper.state = entries
+        for master, own_state in entries.items():
+            for key, value in own_state.items() if isinstance(master, Tensor) else ():
+                if isinstance(value, Tensor) and value.dim() > 1 and value.shape == master.shape:
+                    own_state[key] = _laid_out_as(
+                        torch.empty_like(master, dtype=value.dtype), value
+                    )
         _copy_settings(self.stepper, self.optimizer)
         self.publish()
 
@@ -154,6 +192,13 @@ def is_finite(*tensors: Tensor) -> bool:
     """By their sums, which is quicker than element by element, and waits for a GPU only once."""
     sums = [(t._values() if t.is_sparse else t).sum(dtype=summing_dtype(t.dtype)) for t in tensors]
     return not sums or math.isfinite(sum(s.abs().to(sums[0].device) for s in sums))
+
+
+def _laid_out_as(model: Tensor, tensor: Tensor, copy: bool = False) -> Tensor:
+    """Fused optimizers walk through memory, and take every tensor's order to be the parameter's."""
+    if tensor.is_sparse or tensor.stride() == model.stride():
+        return tensor.to(model, copy=copy)
+    return torch.empty_like(model, requires_grad=False).copy_(tensor)
 
 
 def _twin_of(optimizer: torch.optim.Optimizer, twins: dict[int, Tensor]) -> torch.optim.Optimizer:

@@ -81,10 +81,10 @@ class Gradients(Method):
 
     def seal(self, weight: float) -> tuple[float, dict[int, Tensor]]:
         sums, self._sums = self._sums, {}
-        return weight, sums
+        return (weight, sums) if is_finite(*sums.values()) else (0.0, {})
 
     def apply(self, means: Means) -> None:
-        if means:
+        if means and is_finite(*means.values()):
             self._step({n: g.to_sparse(1) if n in self._sparse else g for n, g in means.items()})
 
     def checksum(self) -> int:

@@ -1,5 +1,6 @@
 """`instep.Optimizer`: a swarm behind an ordinary optimizer's face."""
 
+import atexit
 import contextlib
 import dataclasses
 import math
@@ -29,6 +30,10 @@ _BACKLOG_ELEMENTS, _BACKLOG_ROUNDS = 2**26, (4, 1024)
 _CHECK_EVERY = 64  # Rounds between comparisons of the peers' weights.
 
 
+class _Tracker(ProgressTracker):
+    _optimizing = True
+
+
 class Optimizer(torch.optim.Optimizer):
     """Trains `model` together with other peers, each on its own data. See `docs/swarm.md`.
 
@@ -41,6 +46,7 @@ class Optimizer(torch.optim.Optimizer):
     Args:
         inner: Any optimizer of `model`'s parameters.
         target_batch_size: Samples, over all peers, after which an epoch ends with a round.
+        batch_size: For a `step` that is given none.
         ticket: Of the swarm to join. Without one a swarm begins, and `ticket` invites to it.
         listen: `HOST:PORT` at which peers on other machines reach this one.
         peer: In place of `ticket` and `listen`, for further options. It is left open.
@@ -53,12 +59,16 @@ class Optimizer(torch.optim.Optimizer):
         True  # So `GradScaler` leaves `grad_scale` here, and skips nothing.
     )
 
+    _samples: int  # Of this epoch's batches, with the sum of their weights.
+    _weight: float
+
     def __init__(
         self,
         inner: torch.optim.Optimizer,
         *,
         model: nn.Module,
         target_batch_size: int,
+        batch_size: int | None = None,
         ticket: str | os.PathLike[str] | None = None,
         listen: str | None = None,
         peer: Peer | None = None,
@@ -72,14 +82,12 @@ class Optimizer(torch.optim.Optimizer):
         clip = None if clip_grad_norm is None else positive_number("clip_grad_norm", clip_grad_norm)
         super().__init__(inner.param_groups, inner.defaults)
         named = dict(model.named_parameters())
-        self._holdings = Holdings(
-            inner, named, lambda: dict(model.named_buffers()), scheduler, offload
-        )
+        self._holdings = Holdings(inner, named, lambda: _buffers(model), scheduler, offload)
         self.param_groups, self.state = inner.param_groups, self._holdings.stepper.state
         self._averaging, self._method = averaging, _method(self._holdings, model, averaging, clip)
         self._values = Values(self._holdings, averaging.statistics, only_changed=True)
         self._forget_work()
-        self._dropped = 0
+        self._batch_size, self._dropped, self._loaded = batch_size, 0, False
         self._on_round: Callable[[Entry], None] = lambda entry: None
         self.last_round: Round | None = None
         """The latest round that has reached the model, with its contributors."""
@@ -91,9 +99,10 @@ class Optimizer(torch.optim.Optimizer):
             self._peer._occupy(self._rounds)
             cleanup.callback(self._rounds.close)
             self._peer._wait(lambda: self._rounds.seated)
-            self._tracker = ProgressTracker(self._peer, target)
-            cleanup.callback(self._tracker._detach)
+            self._tracker = _Tracker(self._peer, target)
+            cleanup.callback(self._tracker.close)
             self._cleanup = cleanup.pop_all()
+        atexit.register(self.close)
 
     @property
     def ticket(self) -> str:
@@ -109,8 +118,8 @@ class Optimizer(torch.optim.Optimizer):
     def global_progress(self) -> GlobalProgress:
         return self._tracker.global_progress
 
-    def step(  # type: ignore[override]
-        self, closure: Callable[[], Any] | None = None, *, batch_size: int
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, batch_size: int | None = None
     ) -> Any:
         """Count the parameters' gradients, which are a mean over `batch_size` samples.
 
@@ -119,32 +128,50 @@ class Optimizer(torch.optim.Optimizer):
         """
         with torch.enable_grad():
             loss = closure() if closure else None
-        samples = whole_number("batch_size", batch_size, least=0)
+        samples = whole_number(
+            "batch_size", self._batch_size if batch_size is None else batch_size, 0
+        )
         scale = getattr(self, "grad_scale", None)
         self._step(samples, samples, 1.0 if scale is None else float(scale))
         return loss
 
-    def load_state_from_peers(self) -> None:
-        """Take the swarm's state now, and not at the first `step`, whose batch would be wasted."""
-        with self._tracker.pause_updates():
-            self._rounds.catch_up()
+    def pause_updates(self) -> contextlib.AbstractContextManager[None]:
+        """For evaluating or saving. The time in here is not taken for a batch's, which the other
+        peers would wait for."""
+        return self._tracker.pause_updates()
+
+    def load_state_from_peers(self) -> bool:
+        """Catch up now, and not at the next `step`, whose batch would be wasted. Returns whether
+        that took another peer's state."""
+        self._rounds.check()
+        before = self.local_epoch
+        with self.pause_updates():
+            downloaded = self._rounds.catch_up()
+        if downloaded and self._loaded:
+            log.warning("the loaded state, of epoch %d, has given way to the swarm's", before)
+        self._loaded &= self.local_epoch == before and not downloaded
         if self._tracker.local_progress.epoch != self.local_epoch or not self._samples:
             self._tracker.update_epoch(self.local_epoch)
+        return downloaded
 
     def synchronize(self) -> None:
-        """Give the model the swarm's weights of `local_epoch`, as before saving or evaluating it.
+        """Give the model the swarm's latest weights and buffers, as before saving or evaluating.
 
         It waits for a delayed round, and drops local steps that no round has taken yet.
         """
-        with self._tracker.pause_updates():
-            self._rounds.apply_up_to(self.local_epoch)
-            while self._rounds.book.stale:
+        rounds = self._rounds
+        with self.pause_updates():
+            while True:
                 self.load_state_from_peers()
-                self._rounds.apply_up_to(self.local_epoch)
-        if isinstance(self._method, Changes) and self._samples:
-            with self._rounds.lock:
+                rounds.apply_up_to(self.local_epoch)
+                if not rounds.book.stale:
+                    break
+        with rounds.lock, torch.no_grad():
+            self._values.put_back()
+            if isinstance(self._method, Changes) and self._samples:
+                log.warning("synchronize has dropped the local steps of %d samples", self._samples)
                 self._forget_work()
-            self._tracker.update_epoch(self.local_epoch)
+                self._tracker.update_epoch(self.local_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """`inner`'s, with the epoch, the scheduler and the outer optimizer. It resumes a swarm."""
@@ -165,8 +192,8 @@ class Optimizer(torch.optim.Optimizer):
         with self._rounds.lock:
             self._restore(dict(state_dict))
             position = m.Position(state_dict["epoch"], self._holdings.digest())
-            with self._peer._changed:
-                self._rounds.book.start_from(position)
+            self._rounds.start_from(position)
+        self._loaded = True
         self._peer._wait(lambda: self._rounds.seated)
         self._tracker.update_epoch(self.local_epoch)
 
@@ -176,12 +203,18 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
 
     def close(self) -> None:
-        """Leave the swarm, which goes on. A delayed round gets one timeout to end."""
-        book = self._rounds.book
+        """Leave the swarm, which goes on. A delayed round is applied if it ends in a timeout."""
+        atexit.unregister(self.close)
+        book, peer = self._rounds.book, self._peer
+        if os.getpid() != peer._pid:
+            return
         with self._cleanup, contextlib.suppress(InstepError):
-            self._peer._wait(
-                lambda: book.stale or book.position.round >= book.epoch, self._peer._timeout
+            self._rounds.check()
+            ended = peer._wait(
+                lambda: book.stale or book.position.round >= book.epoch, peer._timeout
             )
+            if ended and book.applied.round < book.epoch:
+                self._rounds.apply_up_to(book.epoch)
 
     def __enter__(self) -> "Optimizer":
         return self
@@ -198,7 +231,7 @@ class Optimizer(torch.optim.Optimizer):
     ) -> bool:
         """Returns whether the gradients were finite."""
         rounds, tracker, book = self._rounds, self._tracker, self._rounds.book
-        self._peer._check()
+        rounds.check()
         gradients = self._holdings.gradients() if samples and weight else {}
         finite = is_finite(*gradients.values())
         tracker._count(samples, useful=finite)
@@ -242,8 +275,7 @@ class Optimizer(torch.optim.Optimizer):
                 )
 
     def _forget_work(self) -> None:
-        self._samples: int = 0
-        self._weight: float = 0.0
+        self._samples, self._weight = 0, 0.0
         self._figures: m.Figures = {}
 
     def _schema(self, settings: dict[str, Any]) -> m.Schema:
@@ -267,20 +299,22 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _seal(self) -> Contribution | None:
-        part, weight = m.Part(self._samples, self._figures), self._weight
+        part, counted = m.Part(self._samples, self._figures, self._holdings.rates()), self._weight
         self._forget_work()
         if not part.samples:
             return None
-        weight, tensors = self._method.seal(weight)
-        if not weight and self._averaging.local_steps:
-            log.warning("this peer's parameters are not finite, and were left out of the round")
+        weight, tensors = self._method.seal(counted)
+        if counted and not weight:
+            log.warning("this peer's work is not finite, and was left out of the round")
             return None
         return Contribution(weight, tensors | (self._values.take(weight) if weight else {}), part)
 
     @torch.no_grad()
     def _apply(self, entry: Entry) -> None:
         position, count = entry.commit.position, len(self._holdings.masters)
-        self._method.apply({n: mean for n, mean in entry.means.items() if n < count})
+        first = next(iter(entry.commit.parts.values()), m.Part(0))
+        with self._holdings.at_rates(first.rates):
+            self._method.apply({n: mean for n, mean in entry.means.items() if n < count})
         self._values.replace(entry.means)
         self.last_round = Round._of(entry.commit)
         self._on_round(entry)
@@ -314,6 +348,16 @@ def _check_arguments(inner: Any, model: Any, averaging: Any, both: Any) -> None:
             raise JobError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}")
     if both:
         raise JobError("give `ticket` and `listen` to the Peer, or leave `peer` out")
+
+
+def _buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """One that is not persistent is no part of the model's state, and each peer keeps its own."""
+    own = {
+        f"{path}.{key}".lstrip(".")
+        for path, module in model.named_modules()
+        for key in module._non_persistent_buffers_set
+    }
+    return {n: b for n, b in model.named_buffers() if n not in own and b.layout == torch.strided}
 
 
 def _method(holdings: Holdings, model: nn.Module, how: Averaging, clip: float | None) -> Method:

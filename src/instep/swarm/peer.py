@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import hashlib
+import itertools
 import logging
 import os
 import threading
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from instep.errors import InstepError, JobError, RunError
+from instep.hosting.options import DEFAULT_TIMEOUT, check_timeout
 from instep.job import positive_number
 from instep.net import addresses, peers
 from instep.net.inquiry import Inquiry
@@ -25,7 +27,6 @@ from instep.swarm.identity import Keys
 from instep.swarm.mesh import Mesh
 from instep.swarm.seat import Helper, Occupant, Seat
 
-DEFAULT_TIMEOUT = 5.0
 _TICKET_ADDRESSES = 16
 
 log = logging.getLogger("instep")
@@ -72,7 +73,7 @@ class Peer:
         if outbound_only and (listen or advertise or auxiliary or ticket is None):
             raise JobError("an outbound-only peer needs a ticket, and can neither listen nor help")
         bandwidth = None if bandwidth is None else positive_number("bandwidth", bandwidth)
-        timeout = None if timeout is None else positive_number("timeout", timeout)
+        timeout = None if timeout is None else check_timeout(timeout)
         self._ticket = given = Ticket() if ticket is None else find_ticket(ticket)
         bind = addresses.resolve("listen", listen) if listen else (addresses.LOOPBACK, 0)
         public = addresses.resolve("advertise", advertise) if advertise else None
@@ -113,6 +114,9 @@ class Peer:
         self._bell, self._pid = Bell(), os.getpid()
         self._calls: deque[Callable[[], None]] = deque()
         self._changed = threading.Condition()  # Guards all that the parts share with the thread.
+        self._serials = (
+            itertools.count()
+        )  # Of reports, so that no view is taken for a later tracker.
         self._error: BaseException | None = None
         self._reminder: tuple[float, Callable[[], None]] | None = None
         self._welcomed = self._closed = False
@@ -189,6 +193,7 @@ class Peer:
         def greet() -> None:
             if occupant is None:
                 self._seat.leave()
+                self._seat.forget()
                 self._node.tell(m.Unseated())
             elif self._welcomed:
                 occupant.receive(m.Welcome())
@@ -216,12 +221,20 @@ class Peer:
                 events = network.take(ready)
         except Exception as error:  # noqa: BLE001 - The loop raises it at its next call.
             self._error = error
-        node.membership.leave()
+        self._take_leave()
         if exchanger := self._seat.leave():
             exchanger.join(self._timeout)
         network.close()
         with self._changed:
             self._changed.notify_all()
+
+    def _take_leave(self) -> None:
+        """Closing a link with unread data resets it, and the follower could miss a commit."""
+        followers, limit = set(self._node.membership.followers), time.monotonic() + self._timeout
+        self._node.membership.leave()
+        while followers and time.monotonic() < limit:
+            events = self._network.take(wait(self._network.sources, limit - time.monotonic()))
+            followers -= {event.link for event in events if isinstance(event, peers.Closed)}
 
     def _reminded(self) -> float | None:
         """Returns when the next reminder is due."""

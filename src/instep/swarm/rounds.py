@@ -15,7 +15,8 @@ from instep.swarm.averaging import Contribution, Means
 from instep.swarm.control import messages as m
 from instep.swarm.control.logbook import Entry, Logbook
 from instep.swarm.control.node import Adrift
-from instep.swarm.peer import Peer
+from instep.swarm.control.rounds import setback
+from instep.swarm.peer import Peer, log
 
 State = dict[str, Any]
 
@@ -39,11 +40,19 @@ class _Sitter:
     def __init__(self, peer: Peer, state: Callable[[], State]) -> None:
         self._peer, self._state = peer, state
         self.lock = threading.RLock()
+        self._closed = False
         self._packer = ThreadPoolExecutor(1, "instep-state")
 
+    def check(self) -> None:
+        self._peer._check()
+        if self._closed:
+            raise RunError("this peer has left the swarm")
+
     def close(self) -> None:
-        self._peer._occupy(None)
-        self._packer.shutdown()
+        if not self._closed:
+            self._closed = True
+            self._peer._occupy(None)
+            self._packer.shutdown()
 
     def _in_background(self, work: Callable[[], None]) -> None:
         def guarded() -> None:
@@ -88,7 +97,7 @@ class EveryRound(_Sitter):
         self, peer: Peer, trainee: Trainee, schema: m.Schema, position: m.Position, delay: int
     ) -> None:
         super().__init__(peer, trainee._take_state)
-        self._trainee = trainee
+        self._trainee, self._seen = trainee, 0
         self.book: Logbook[Contribution, State] = Logbook(schema, position, delay, peer._tell)
 
     @property
@@ -113,16 +122,28 @@ class EveryRound(_Sitter):
                     entry = book.next_entry(round_)
                 if entry is None:
                     break
-                self._trainee._apply(entry)
+                try:
+                    self._trainee._apply(entry)
+                except BaseException:
+                    with peer._changed:
+                        book.spoil(peer.name)
+                    raise
             self._trainee._resume(keep_progress=book.applied.round < book.epoch)
 
-    def catch_up(self) -> None:
-        """On return the loop's next batch will count, unless the swarm moves on meanwhile."""
-        book, peer = self.book, self._peer
+    def start_from(self, position: m.Position) -> None:
+        with self._peer._changed:
+            self._seen = 0
+            self.book.start_from(position)
+            self._peer._soon(self._peer._seat.forget)
+
+    def catch_up(self) -> bool:
+        """On return the loop's next batch will count, unless the swarm moves on meanwhile.
+        Returns whether it took another peer's state."""
+        book, peer, downloaded = self.book, self._peer, False
         while True:
             with peer._changed:
                 if not book.overtaken:
-                    return
+                    return downloaded
                 book.come_back()
             if book.stale or not book.seated:
                 peer._wait(lambda: book.withdrawn or (book.seated and not book.downloading))
@@ -131,6 +152,7 @@ class EveryRound(_Sitter):
                     state = book.take_incoming()
                 if state is not None:
                     self._trainee._restore(state)
+                    downloaded = True
             if book.applied.round < book.due:
                 self.apply_up_to(book.due)
             elif book.overtaken and not book.stale:
@@ -153,15 +175,21 @@ class EveryRound(_Sitter):
 
     def committed(self, commit: m.Commit, means: Means) -> None:
         self.book.committed(Entry(commit, means))
+        self._seen = commit.position.round
 
     def receive(self, message: Message) -> None:
         match message:
             case m.Welcome() | m.Unseated():
                 self.book.offer()
+            case m.View(epoch=epoch) if self.book.withdrawn:
+                self._seen = max(self._seen, epoch - 1)  # A delayed epoch is ahead of its round.
             case Adrift():
                 self.book.adrift()
             case m.Seated():
                 self.book.take_seat(message)
+                if message.round < self._seen:
+                    log.warning(setback(self._seen, message.round))
+                self._seen = message.round
             case m.Export(request):
                 self._in_background(lambda: self._export(request, self._pack))
             case m.State() if self.book.awaits(message.token):

@@ -105,7 +105,8 @@ class SwarmRun:
                 note = "holds another run than the ticket's: choose another folder"
                 raise RunError(f"{store.folder.path} {note}")
             job = facts.identity | {"strategy": "swarm", "local_steps": self._averaging.local_steps}
-            if checkpoint := store.begin(Origin(job, "a swarm's"), facts.plan.steps):
+            origin = Origin(job, "a swarm's", self._ticket.run)
+            if checkpoint := store.begin(origin, facts.plan.steps, self._joins):
                 self._progress = checkpoint.progress
             store.add_sinks([])
         if self._history is not None:
@@ -244,7 +245,7 @@ class SwarmRun:
     def _conclude(self, outcome: Outcome | None) -> None:
         store = self._store
         if outcome is not None:
-            path = str(store.write_model(outcome.model)) if store else None
+            path = str(store.write_model(outcome.model, outcome.step)) if store else None
             self._reporter.emit(Finished(outcome.step, outcome.digest, path))
         elif store is not None:
             store.wait()

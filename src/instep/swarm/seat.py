@@ -5,7 +5,6 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Protocol
 
-from instep.events import sendable
 from instep.net.group import LinkGroup, Swapper
 from instep.net.message import Message
 from instep.net.shared import SharedGroup
@@ -75,7 +74,7 @@ class Seat:
             if isinstance(message, Adrift):
                 self.leave()
             elif isinstance(message, m.Seated) and message.token is not None:
-                self._memory = Memory()
+                self.forget()
             occupant.receive(message)
         elif not occupant.seated:
             return
@@ -98,6 +97,10 @@ class Seat:
         if len(self._early) > _MOST_EARLY:
             del self._early[next(iter(self._early))]
 
+    def forget(self) -> None:
+        """What compression has left out belongs to one state."""
+        self._memory = Memory()
+
     def leave(self) -> threading.Thread | None:
         """Returns the thread that is left to end."""
         exchanger, self._exchanger, self._held = self._exchanger, None, None
@@ -117,11 +120,13 @@ class Seat:
         exchanger.start()
 
     def _report(
-        self, exchanger: "_Exchanger", news: Message, held: tuple[Means, Memory] | None
+        self, exchanger: "_Exchanger", news: Message | Exception, held: tuple[Means, Memory] | None
     ) -> None:
         def take() -> None:
             if exchanger is not self._exchanger:
                 return
+            if isinstance(news, Exception):
+                raise news
             if isinstance(news, m.Tensors):
                 self._mesh.post(news)
             else:
@@ -137,7 +142,7 @@ class _Exchanger(threading.Thread):
         name: str,
         group: m.Regroup,
         occupant: Occupant,
-        report: Callable[["_Exchanger", Message, tuple[Means, Memory] | None], None],
+        report: Callable[["_Exchanger", Message | Exception, tuple[Means, Memory] | None], None],
     ) -> None:
         super().__init__(name=f"instep-{group.generation}", daemon=True)
         self._group, self._occupant, self._report = group, occupant, report
@@ -156,9 +161,8 @@ class _Exchanger(threading.Thread):
             place = Place(swapper, self._rank, self._group.shares, training)
             while order := self.orders.get():
                 self._serve(place, *order)
-        except Exception as error:  # noqa: BLE001 - The leader decides whether to try again.
-            text = sendable(f"{type(error).__name__}: {error}")
-            self._report(self, m.Broken(self.generation, text), None)
+        except Exception as error:  # noqa: BLE001 - It ends this peer, unless the group was left.
+            self._report(self, error, None)
         swapper.close()
 
     def _serve(self, place: Place, round_: int, memory: Memory) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from instep.errors import InstepError, JobError
+from instep.errors import InstepError, JobError, RunError
 from instep.job import positive_number, whole_number
 from instep.net.message import Message
 from instep.swarm.control.messages import Report, Verdict, View
@@ -54,6 +54,8 @@ class ProgressTracker:
             longer counts. One that leaves or dies is dropped at once.
     """
 
+    _optimizing = False
+
     def __init__(
         self,
         peer: Peer,
@@ -68,8 +70,12 @@ class ProgressTracker:
         if peer._tracker is not None:
             raise JobError("a peer takes one ProgressTracker, and an Optimizer has its own")
         self._peer, self._view = peer, View()
-        self._report = Report(serial=0, target=target_batch_size, observer=observer, expiry=expiry)
-        self._acknowledged = self._report
+        self._report = Report(
+            serial=next(peer._serials), target=target_batch_size, observer=observer, expiry=expiry
+        )
+        self._acknowledged = self._report = msgspec.structs.replace(
+            self._report, optimizing=self._optimizing
+        )
         self._unacknowledged: dict[int, Report] = {}
         self._speed = _Speed()
         peer._tracker = self._receive
@@ -133,6 +139,19 @@ class ProgressTracker:
         finally:
             self._speed.pause(-1)
 
+    def close(self) -> None:
+        """This peer's progress no longer counts. The peer is left open."""
+        if self._peer._tracker == self._receive:
+            with contextlib.suppress(InstepError):
+                self._send(observer=True, target=None)
+            self._peer._tracker = None
+
+    def __enter__(self) -> "ProgressTracker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def _count(self, batch: int, useful: bool = True) -> None:
         """Nobody is to wait for the next batch of a peer whose last one was of no use."""
         if batch:
@@ -147,8 +166,9 @@ class ProgressTracker:
             view, own, counted = self._view, self._report, self._acknowledged
             unknown = samples - counted.samples * (counted.epoch == own.epoch)
             left = (own.target or 0) - view.samples * (view.epoch == own.epoch) - unknown
-            safe = left > max(view.batches, own.batch) + own.batch and view.epoch <= own.epoch
-            if safe and self._may_put_off(left):
+            batches = max(view.batches, max(view.peers, 1) * own.batch)  # Some may be unknown yet.
+            safe = left > batches + own.batch and view.epoch <= own.epoch
+            if safe and left >= _REPORTS_TO_GO * batches and self._may_put_off(left):
                 self._report = msgspec.structs.replace(own, samples=samples)
                 return False
             if safe and not self._unacknowledged:
@@ -163,16 +183,18 @@ class ProgressTracker:
         """Far from the epoch's end, quick batches share a report. One goes out in any case."""
         view, timeout = self._view, self._peer._timeout
         gap = min(left / view.speed / _REPORTS_TO_GO, timeout / 10) if view.speed else 0.0
-        if time.monotonic() >= self._sent_at + gap or left < _REPORTS_TO_GO * view.batches:
+        if time.monotonic() >= self._sent_at + gap:
             return False
         self._peer._remind(self._sent_at + gap, self._send)
         return True
 
-    def _send(self, waiting: bool = False, **changes: int) -> None:
+    def _send(self, waiting: bool = False, **changes: int | None) -> None:
         with self._peer._changed:
             self._peer._check()
+            if self._peer._tracker != self._receive:
+                raise RunError("this tracker is closed")
             self._peer._reminder, self._sent_at = None, time.monotonic()
-            serial = self._report.serial + 1
+            serial = next(self._peer._serials)
             self._report = msgspec.structs.replace(
                 self._report, serial=serial, waiting=waiting, **changes
             )
@@ -188,11 +210,6 @@ class ProgressTracker:
         self._unacknowledged = {n: r for n, r in self._unacknowledged.items() if n > message.serial}
         if not self._unacknowledged and message.verdict is not Verdict.HOLD:
             self._report = msgspec.structs.replace(self._report, waiting=False)
-
-    def _detach(self) -> None:
-        with contextlib.suppress(InstepError):
-            self._send(observer=True)
-        self._peer._tracker = None
 
 
 class _Speed:

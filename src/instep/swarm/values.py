@@ -27,7 +27,7 @@ class Values:
     def __init__(self, holdings: Holdings, statistics: Sequence[str], only_changed: bool) -> None:
         """With `only_changed`, a buffer is averaged among the peers on which it has moved."""
         self._holdings, self._statistics, self._only_changed = holdings, statistics, only_changed
-        extras = {n: t for n, t in holdings.extras().items() if t.layout == torch.strided}
+        extras = holdings.extras()
         self._extras = list(extras)
         self.slots = [slot_for(name, tensor) for name, tensor in extras.items()]
         for key in statistics:
@@ -39,6 +39,11 @@ class Values:
         """Take the buffers as the swarm's."""
         extras = self._holdings.extras() if self._only_changed else {}
         self._agreed = {name: tensor.detach().clone() for name, tensor in extras.items()}
+
+    def put_back(self) -> None:
+        for _, name, tensor in self._present():
+            if name in self._agreed and not same(tensor, self._agreed[name]):
+                tensor.copy_(self._agreed[name])
 
     def take(self, weight: float) -> dict[int, Tensor]:
         return {

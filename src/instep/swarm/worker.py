@@ -193,10 +193,9 @@ class Worker:
         self._replica.buffers.settle()
         passes = Passes(self._replica, self._plan, self._load, Stopwatch(self._replica.device))
         total, start = Tally(), time.monotonic()
-        with self._optimizer._tracker.pause_updates():
+        with self._optimizer.pause_updates():
             for number in range(self._plan.micro_batches("eval", 0)):
-                with self._optimizer._rounds.lock:
-                    total.absorb(passes.evaluate(Spec("eval", 0, number)))
+                total.absorb(passes.evaluate(Spec("eval", 0, number)))
         head = {"step": step, "epoch": self._plan.epoch(step), "samples": self._plan.eval_samples}
         tail = {"seconds": round(time.monotonic() - start, 6), "members": {}}
         self._send(o.Recorded(head | {"workers": 1} | passes.summarize(total) | tail, True))

@@ -61,7 +61,7 @@ class Outputs:
         foreign = not self._entrance.founder and (former is None or former.secret != ticket.secret)
         if foreign and self.store.folder.metrics.exists():
             raise RunError(f"{out} holds another run than the ticket's: choose another folder")
-        return self.store.begin(origin, steps)
+        return self.store.begin(origin, steps, self._entrance.inquiry is not None)
 
     def start(self, host: Host, started: Started) -> None:
         self._started, store = started, self.store
@@ -95,13 +95,15 @@ class Outputs:
     def conclude(self, end: End) -> None:
         store, outcome = self.store, end.outcome
         if outcome is not None:
-            path = str(store.write_model(outcome.model)) if store else None
+            path = str(store.write_model(outcome.model, outcome.step)) if store else None
             self.emit(Finished(outcome.step, outcome.digest, path, mixed=not outcome.exact))
         elif store is not None:
             store.wait()
             if store.saved_step is not None:
                 note = f"a run in {store.folder.path} resumes after step {store.saved_step}"
                 self.emit(Log("INFO", note))
+            elif end.error is None and store.folder.metrics.exists():
+                self.reporter.warn("no worker gave its state in time, so there is no checkpoint")
 
     def close(self) -> None:
         if self.store is not None:

@@ -75,7 +75,7 @@ class Run:
             importlib.import_module("instep.report.tensorboard")  # Slow: done as workers start.
         hello, workers = self._crew.assemble(entrance.keep_up)
         facts, self._ticket = hello.facts, entrance.ticket(ticket_in(out))
-        origin = Origin(facts.identity, hello.profile.arithmetic)
+        origin = Origin(facts.identity, hello.profile.arithmetic, self._ticket.run)
         self._checkpoint = outputs.begin(origin, facts.plan.steps, self._ticket)
         progress = self._checkpoint.progress if self._checkpoint else Progress()
         _allow_many_connections()

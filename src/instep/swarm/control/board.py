@@ -47,10 +47,8 @@ class Board:
         self.deadline: float | None = None
 
     def report(self, name: str, report: Report, outbound_only: bool, now: float) -> None:
-        others = (r.report.target for n, r in self._records.items() if n != name)
-        target = next(filter(None, others), None)
-        if None not in (target, report.target) and target != report.target:
-            reason = f"target_batch_size is {target} in the swarm, and {report.target} here"
+        others = (r.report for n, r in self._records.items() if n != name and r.report.target)
+        if reason := _misfit(next(others, report), report):
             self._send([name], Rejected(reason))
             return
         told = self._records[name].told if name in self._records else None
@@ -118,3 +116,11 @@ class Board:
             outbound_only=sum(record.outbound_only for record in live),
             speed=sum(report.speed for report in reports),
         )
+
+
+def _misfit(theirs: Report, own: Report) -> str | None:
+    if own.target and own.target != theirs.target:
+        return f"target_batch_size is {theirs.target} in the swarm, and {own.target} here"
+    if own.optimizing != theirs.optimizing and not (own.observer or theirs.observer):
+        return "a ProgressTracker can only observe the epochs of Optimizers"
+    return None

@@ -97,10 +97,12 @@ class Logbook(Generic[C, S]):
         self.queue.append(entry)
         self._sealed.pop(entry.commit.position.round, None)
         if len(self.queue) > self._schema.most_backlog:
-            self.queue.clear()
-            self.adrift()
-            self.withdrawn, self._sealed, self._ready = True, {}, 0
-            self._tell(m.Unseated())
+            self._withdraw()
+
+    def _withdraw(self) -> None:
+        self.adrift()
+        self.withdrawn, self._sealed, self._ready = True, {}, 0
+        self._tell(m.Unseated())
 
     def awaits(self, token: int | None) -> bool:
         return token is not None and token == self._awaited
@@ -142,6 +144,11 @@ class Logbook(Generic[C, S]):
         entry = self.queue.popleft()
         self.applied = entry.commit.position
         return entry
+
+    def spoil(self, lineage: str) -> None:
+        """The loop has failed in the middle of an entry, so its state is like no other."""
+        self.applied, self.queue = m.Position(self.applied.round - 1, lineage), deque()
+        self._withdraw()
 
     def start_from(self, position: m.Position) -> None:
         """The loop has loaded a state of its own."""

@@ -52,6 +52,7 @@ class Report(Message, frozen=True, kw_only=True):
     serial: int
     target: int | None  # An observer may leave it to the swarm.
     observer: bool = False
+    optimizing: bool = False  # Its epochs are an `Optimizer`'s rounds.
     epoch: int = 0
     samples: int = 0
     batch: int = 0  # The size of its last batch, and so probably of the one that it now begins.
@@ -166,6 +167,9 @@ class Part(msgspec.Struct, frozen=True):
 
     samples: int
     figures: Figures = {}
+    rates: list[
+        dict[str, Any]
+    ] = []  # By parameter group: what a loop's own scheduler may have set.
 
 
 class Reduced(Message, frozen=True):

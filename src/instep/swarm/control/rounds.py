@@ -15,6 +15,7 @@ from instep.events import Log
 from instep.net.message import Message
 from instep.plan import difference
 from instep.swarm.control import messages as m
+from instep.swarm.control.ballot import Ballot
 from instep.swarm.control.board import Board
 from instep.swarm.control.donations import Donations
 from instep.swarm.control.groups import mixing_groups, shares_of
@@ -57,7 +58,7 @@ class Rounds:
         self._unreduced: set[str] | None = None  # While a round is under way.
         self._parts: dict[str, m.Part] = {}
         self._called_at: float | None = None  # When the first peer was ready.
-        self._checksum: m.Checksum | None = None
+        self._ballot = Ballot()
         self._breaks, self._detour_until = 0, 0.0
         self.seats: dict[str, Seat] = {}
         self.schema: m.Schema | None = None
@@ -86,10 +87,6 @@ class Rounds:
             self._donations.forget([name])
             self._donations.replace([name], self._donors)
         else:  # Those that were waiting for the state must make do with the best of their own.
-            if any(not seat.card.auxiliary for seat in self.seats.values()):
-                self._log(
-                    Log("WARNING", f"no peer has the state of epoch {self.position.round} any more")
-                )
             self._send(list(self.seats), m.Unseated())
             self.seats, self._donations = {}, Donations(self._numbers, self._send)
 
@@ -150,7 +147,9 @@ class Rounds:
         offers, self._offers = self._offers, {}
         best = max((o for _, o in offers.values() if o.schema), key=_round_of, default=None)
         if best and (not self._holders() or best.position.round > self.position.round):
-            self.position, self.schema, self._checksum = best.position, best.schema, None
+            if best.position.round < self.position.round:
+                self._log(Log("WARNING", setback(self.position.round, best.position.round)))
+            self.position, self.schema, self._ballot = best.position, best.schema, Ballot()
             outdated = [name for name, seat in self.seats.items() if not seat.card.auxiliary]
         else:
             outdated = []
@@ -184,16 +183,11 @@ class Rounds:
             self._donations.ask(name, self.seats[name].awaited, self._donors)
 
     def _compare(self, name: str, checksum: m.Checksum) -> None:
-        """An optimizer's last bits depend on the hardware."""
-        first = self._checksum
-        if first is None or checksum.position.round > first.position.round:
-            self._checksum = checksum
-        elif (
-            checksum.position == first.position and checksum != first and self._holders() != [name]
-        ):
-            self._log(Log("WARNING", f"{name} has drifted from the others, and takes their state"))
+        if drifted := self._ballot.vote(name, checksum, self._holders()):
+            note = "drifted from the others' weights, and will take their state"
+            self._log(Log("WARNING", f"{', '.join(drifted)} {note}"))
             self._give_up_round()
-            self._equip([name])
+            self._equip(drifted)
 
     def _all_have_come(self, now: float) -> bool:
         late = [n for n in self._holders() if self.seats[n].ready <= self.position.round]
@@ -201,7 +195,8 @@ class Rounds:
             self._called_at = None
             return False
         self._called_at = now if self._called_at is None else self._called_at
-        dues = [self._board.due(name) or self._called_at + self._timeout for name in late]
+        in_step, limit = self.schema and self.schema.in_step, self._called_at + self._timeout
+        dues = [(self._board.due(name) if in_step else None) or limit for name in late]
         self.deadline = max((due for due in dues if due > now), default=None)
         return self.deadline is None
 
@@ -239,6 +234,10 @@ class Rounds:
             if seat.ready >= self.position.round:
                 self._board.resumed(name, now)
         self._unreduced, self._called_at, self._breaks = None, None, 0
+
+
+def setback(lost: int, kept: int) -> str:
+    return f"no peer has the state of epoch {lost} any more: the swarm goes on from epoch {kept}"
 
 
 def _names(group: list[m.Card]) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from instep.errors import JobError, RunError
+from instep.errors import JobError, TaintedError
 from instep.events import Log, Record, user_metrics
 from instep.plan import Progress
 from instep.sync.control.messages import Facts, Kind, Round
@@ -104,7 +104,7 @@ class Course:
         if (what := _divergence(record)) is None:
             return
         if self.progress.diverged >= min(_MOST_DIVERGED, self.plan.steps):
-            raise RunError(
+            raise TaintedError(
                 f"{what} at step {step}, and {self.progress.diverged} steps in a row were not "
                 "finite: check the data, the loss and the learning rate"
             )

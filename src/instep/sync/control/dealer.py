@@ -16,7 +16,7 @@ from instep.sync.control.messages import Deal, Failed, Kind, Recall, Round
 from instep.sync.control.roster import Roster
 from instep.sync.control.speeds import Speeds, share_out
 
-TRIES = 3
+TRIES, _MOST_TRIES = 3, 9  # The latter while some host has not had one.
 _SLACK = 0.1  # Seconds that a micro-batch may run beyond twice its usual time, and not be late.
 _BLIND_SECONDS = 5.0  # The same, while no time is known.
 _MARGIN = 1.25  # A helper must be sooner by a quarter of a micro-batch: estimates are rough.
@@ -44,7 +44,8 @@ class Dealer:
         self._since: dict[str, float] = {}  # When the member began the head of its queue.
         self._doubled: set[str] = set()  # Late members whose head someone else has too.
         self._unanswered: Counter[str] = Counter()
-        self._failures: dict[int, list[tuple[str, str]]] = defaultdict(list)
+        self._failures: dict[int, list[tuple[str, str, str]]] = defaultdict(list)
+        self.suspects: dict[str, str] = {}  # Members with a new strike, each with its error.
         self._failing: set[str] = set()
         self._opened = False
         self._news = 0
@@ -74,7 +75,7 @@ class Dealer:
         if not members:
             return
         if self._opened:
-            members = [m for m in members if m not in self._failing] or members
+            members = self._for_a_retry(members)
             owed = {member: len(queue) for member, queue in self._queues.items()}
             shares = share_out(len(self._undealt), self._speeds.costs(members), owed)
         else:
@@ -83,6 +84,16 @@ class Dealer:
         self._undealt, self._opened = set(), True
         for member, share in shares.items():
             self._give(member, list(islice(numbers, share)), now)
+
+    def _for_a_retry(self, members: list[str]) -> list[str]:
+        """Those on a host that has had no try, or else those that have not failed."""
+        failures = [f for n in self._undealt if n in self._failures for f in self._failures[n]]
+        tried = {host for _, host, _ in failures}
+        if failures and self._roster.hosts() - tried:
+            members = [
+                m for m in self._roster.with_state() if self._roster.members[m].host not in tried
+            ]
+        return [member for member in members if member not in self._failing] or members
 
     def _relieve(self, now: float) -> float | None:
         """Pass work to idle members, where that ends the round sooner."""
@@ -136,20 +147,29 @@ class Dealer:
         self._since[member] = now
         for other in sorted(self._owing.get(number, ())):
             self._recall(other, [number])
-        for failed_on, error in self._failures.pop(number, []):
+        members = self._roster.members
+        members[member].strikes = 0
+        for failed_on, host, error in self._failures.pop(number, []):
             note = f"{self._name(number)} failed here, and then succeeded on {member}.\n{error}"
             self._emit(Log("WARNING", note, worker=failed_on))
+            if failed_on in members and host != members[member].host:
+                members[failed_on].strikes += 1
+                self.suspects[failed_on] = error
 
     def failed(self, member: str, message: Failed) -> None:
         """All that the member owes goes back, so that the retry does not wait at a queue's end."""
-        failures = self._failures[message.number]
-        failures.append((member, message.error))
-        if len(failures) >= TRIES:
-            places = ", ".join(sorted({place for place, _ in failures}))
+        members, failures = self._roster.members, self._failures[message.number]
+        host, hosts = members[member].host, self._roster.hosts()
+        failures.append((member, host, message.error))
+        untried = hosts - {failure[1] for failure in failures}
+        if len(failures) >= (_MOST_TRIES if untried else TRIES):
+            places = ", ".join(sorted({failure[0] for failure in failures}))
             raise RunError(
-                f"{self._name(message.number)} failed {TRIES} times, on {places}.\n{message.error}"
+                f"{self._name(message.number)} failed {len(failures)} times, on {places}.\n"
+                f"{message.error}"
             )
-        self._failing.add(member)
+        # The fault may be the machine's, so another host comes before the member's neighbours.
+        self._failing |= {n for n in members if members[n].host == host} if untried else {member}
         self._recall(member, list(self._queues.get(member, ())))
 
     def recalled(self, member: str) -> None:
@@ -210,7 +230,7 @@ class Dealer:
         self._queues.setdefault(member, {}).update(dict.fromkeys(numbers))
         for number in numbers:
             self._owing[number].add(member)
-        last_try = any(len(self._failures.get(n, ())) == TRIES - 1 for n in numbers)
+        last_try = any(len(self._failures.get(n, ())) >= TRIES - 1 for n in numbers)
         self._emit(Send([member], Deal(self.round, numbers, last_try)))
 
     def _recall(self, member: str, numbers: list[int]) -> None:

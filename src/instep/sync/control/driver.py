@@ -7,6 +7,7 @@ from any member's `Standing`.
 """
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
@@ -22,6 +23,9 @@ from instep.sync.control.setup import Setup
 from instep.sync.control.speeds import Speeds
 from instep.sync.control.tree import Node, cover
 from instep.sync.control.watch import Watch
+
+_MOST_STRIKES = 5
+_REMEMBERED_RATES = 1024
 
 
 class Driver:
@@ -46,16 +50,17 @@ class Driver:
         self._keeper = Keeper(self.roster, numbers, emit)
         self._watch = Watch(self.roster, setup.timeout, setup.facts.gradient_bytes, emit)
         self._speeds: dict[m.Kind, Speeds] = defaultdict(Speeds)
-        self._arriving: dict[str, tuple[m.Standing, bool]] = {}
+        self._arriving: dict[str, tuple[m.Standing, str]] = {}
         self._dealer: Dealer | None = None  # Of the open round.
         self._nodes: list[tuple[Node, str]] | None = None  # Of the exchange under way.
         self._last_nodes: list[tuple[Node, str]] = []
+        self._rates: dict[int, tuple[str, float]] = {}  # By step, with who said so.
         self._unreduced: set[str] = set()
         self.orphaned = False  # No member has the state. This driver can do no more.
         self.deadline: float | None = None  # When to `advance` again: someone would be late.
 
-    def arrive(self, name: str, standing: m.Standing, near: bool) -> None:
-        self._arriving[name] = standing, near
+    def arrive(self, name: str, standing: m.Standing, host: str) -> None:
+        self._arriving[name] = standing, host
 
     def lose(self, names: Iterable[str]) -> None:
         lost = set()
@@ -180,9 +185,9 @@ class Driver:
     def _admit(self) -> None:
         """A worker that stands where the members do needs no download, and works at once."""
         newcomers = []
-        for name, (standing, near) in self._arriving.items():
+        for name, (standing, host) in self._arriving.items():
             level = standing.position == (self.progress.mark, self._lineage)
-            self.roster.members[name] = Member(standing.profile, near, has_state=level)
+            self.roster.members[name] = Member(standing.profile, host, has_state=level)
             newcomers += [] if level else [name]
             if standing.profile.arithmetic != self._arithmetic and not self.progress.mixed:
                 self.progress.mixed = True
@@ -225,6 +230,27 @@ class Driver:
                 self._open(dealer.round.kind)
                 return
         dealer.done(member, message.number, now)
+        while dealer.suspects:
+            name, error = dealer.suspects.popitem()
+            if name in self.roster.members and self.roster.members[name].strikes >= _MOST_STRIKES:
+                self._expel(name, f"keeps failing where other hosts succeed.\n{error}")
+
+    def _expel(self, name: str, reason: str) -> None:
+        if self.roster.with_state() != [name]:
+            self._emit(Log("WARNING", f"{name} {reason}"))
+            self._emit(Send([name], m.Dismissed(reason, whole_host=True)))
+            self.lose([name])
+
+    def _compare_rates(self, member: str, step: int, rate: float) -> None:
+        """A join cannot compare the job's code. Whoever joined later is taken to have the wrong."""
+        other, theirs = self._rates.setdefault(step, (member, rate))
+        self._rates.pop(step - _REMEMBERED_RATES, None)
+        if not math.isclose(rate, theirs, rel_tol=1e-9) and other in self.roster.members:
+            rates = {other: theirs, member: rate}
+            senior, junior = sorted(rates, key=self.roster.names.index)
+            self._rates[step] = senior, rates[senior]
+            found = f"is {rates[junior]:g}, and {senior}'s {rates[senior]:g}"
+            self._expel(junior, f"has another job: its learning rate in step {step} {found}")
 
     def _applied(self, member: str, message: m.Applied, now: float) -> None:
         self.roster.members[member].backlog -= 1
@@ -236,3 +262,5 @@ class Driver:
             self._course.observe(message.round, message.record)
         elif message.round.kind is m.Kind.ALIGN and (message.record or {}).get("drifted"):
             self._course.drifted()
+        if message.round.ends_step and (rate := (message.record or {}).get("lr")) is not None:
+            self._compare_rates(member, message.round.step, rate)

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from instep.errors import InstepError, JobError, RunError
+from instep.errors import InstepError, JobError, RunError, TaintedError
 from instep.events import Evaluated, Log, Stepped
 from instep.hosting.messages import error_of
 from instep.net.membership import Membership
@@ -23,10 +23,10 @@ from instep.sync.control import messages as m
 from instep.sync.control.household import Household
 from instep.sync.control.journal import event_for
 from instep.sync.control.ledger import Ledger
-from instep.sync.control.office import HERE, Office
+from instep.sync.control.office import Office
 from instep.sync.control.parting import Parting
 from instep.sync.control.saver import Saver
-from instep.sync.control.setup import Setup
+from instep.sync.control.setup import HERE, Setup
 from instep.sync.control.status import describe_run
 
 _FOR_THE_DRIVER = get_args(m.ToDriver)
@@ -153,6 +153,7 @@ class Host:
             case m.Retiring():
                 self._retire(member)
             case m.Fatal():  # It may be this machine's fault, so the other hosts go on.
+                resident.current = False
                 self._leave(a.End(error=error_of(message)))
         if resident.serving and isinstance(message, _FOR_THE_DRIVER):
             self._to_driver(member, message)
@@ -208,6 +209,9 @@ class Host:
     def _to_members(self, link: str, members: list[str], message: Message) -> None:
         if link != HERE:
             self._emit(Say([link], m.Relay.of(members, message), isinstance(message, m.Restore)))
+            return
+        if isinstance(message, m.Dismissed) and message.whole_host and self.office is None:
+            self._leave(a.End(error=RunError(f"{members[0]} {message.reason}")))
             return
         reached = self._household.deliver(members, message, self._now)
         if isinstance(message, m.Commit) and message.round.ends_step:
@@ -288,7 +292,13 @@ class Host:
             self._deserted_at = self._now + self._setup.timeout
         term = f"{name}.{next(self._terms)}"
         self.office = Office(
-            self._setup, term, hosts, self._to_members, self._from_driver, self._now
+            self._setup,
+            term,
+            hosts,
+            self._to_members,
+            self._from_driver,
+            self._now,
+            self.ledger.mark[0],
         )
         self._offer()
 
@@ -326,7 +336,8 @@ class Host:
         if (outcome := end.outcome) is not None:
             over = m.Over(outcome.step, outcome.digest, outcome.exact, pieces=list(outcome.model))
         else:
-            failure = m.Fatal(str(end.error), isinstance(end.error, JobError))
+            in_job, tainted = isinstance(end.error, JobError), isinstance(end.error, TaintedError)
+            failure = m.Fatal(str(end.error), in_job, tainted)
             over = m.Over(0, "", failure=failure, pieces=[])
         self.adrift()
         self.membership.retire()

@@ -90,7 +90,7 @@ class Household:
             return names
         if isinstance(message, m.Dismissed):
             for name in names:
-                self._emit(Dismiss(name, "cannot be given the run's state"))
+                self._emit(Dismiss(name, message.reason))
             return names
         self._emit(Send(names, message))
         for name in names:

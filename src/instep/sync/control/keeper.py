@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from instep.errors import RunError
+from instep.errors import TaintedError
 from instep.events import Log
 from instep.plan import Progress
 from instep.sync.control.actions import Action, Outcome, Pieces, Send
@@ -61,9 +61,10 @@ class Keeper:
             return None
         if len(set(self._digests.values())) > 1:
             found = ", ".join(f"{m} has {d[:12]}" for m, d in sorted(self._digests.items()))
-            raise RunError(
-                f"the workers ended with different weights ({found}): something in the job "
-                "changes the model outside the optimizer, or draws from a generator of its own"
+            raise TaintedError(
+                f"the workers ended with different weights ({found}): the hosts' copies of the job "
+                "differ, or it changes the model outside the optimizer, or draws from a generator "
+                "of its own"
             )
         digest = next(iter(self._digests.values()))
         return Outcome(progress.step, digest, not progress.mixed, self._model)
@@ -74,7 +75,7 @@ class Keeper:
             return
         if message.error is not None:
             # An optimizer whose state cannot be stored still trains, on the members that it has.
-            self._emit(Send(request.newcomers, Dismissed()))
+            self._emit(Send(request.newcomers, Dismissed("cannot be given the run's state")))
             self._emit(Log("WARNING", f"no worker can join: {message.error}"))
         elif request.what == "snapshot":
             progress, lineage = message.standing.progress, message.standing.lineage

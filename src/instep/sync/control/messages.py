@@ -176,6 +176,9 @@ class Detach(Message, frozen=True):
 class Dismissed(Message, frozen=True):
     """The host is to end this worker for good."""
 
+    reason: str  # In words that follow its name.
+    whole_host: bool = False  # The host is at fault, and is to leave unless it has the driver.
+
 
 class Ping(Message, frozen=True):
     pass

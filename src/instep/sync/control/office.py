@@ -13,8 +13,6 @@ from instep.sync.control.actions import Action, Send
 from instep.sync.control.driver import Driver
 from instep.sync.control.setup import Setup
 
-HERE = ""  # In place of a link, for the host's own workers.
-
 _MOST_SETBACKS = 3  # Losses of every copy of the state, with no new step between them.
 _MUSTER_SECONDS = 120.0
 
@@ -28,13 +26,14 @@ class Office:
         route: Callable[[str, list[str], Message], None],
         emit: Callable[[Action], None],
         now: float,
+        recorded: int,
     ) -> None:
-        """The first step waits for the workers of `hosts` hosts."""
+        """The first step waits for the workers of `hosts` hosts. The run has been at `recorded`."""
         self._setup, self._name, self._route, self._emit = setup, name, route, emit
         self._hosts, self._muster_until = hosts, now + _MUSTER_SECONDS
         self._numbers = itertools.count()
         self._waiting: dict[str, m.Standing] = {}
-        self._furthest = self._setbacks = 0
+        self._furthest, self._setbacks = recorded, 0
         self.links: dict[str, str] = {}  # By member.
         self.driver: Driver | None = None
 
@@ -49,6 +48,8 @@ class Office:
         marks = [standing.progress.mark for standing in standings.values()]
         # The driver may lack the result of an evaluation that it has committed.
         if self.driver is not None and max(marks)[0] > self.driver.progress.step:
+            note = f"{next(iter(standings))} brings the state of step {max(marks)[0]}"
+            self._emit(Log("INFO", f"{note}, and the run goes on from there"))
             self._restart()
         for name, standing in standings.items():
             self.links[name], self._waiting[name] = link, standing
@@ -96,7 +97,7 @@ class Office:
             term = f"{self._name}.{next(self._numbers)}"
             self.driver = Driver(self._setup, base, self._numbers, term, self._act, now)
         for name, standing in self._waiting.items():
-            self.driver.arrive(name, standing, near=self.links[name] == HERE)
+            self.driver.arrive(name, standing, self.links[name])
         self._waiting = {}
         self.driver.advance(now)
 

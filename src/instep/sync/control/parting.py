@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from instep.errors import TaintedError
 from instep.net.membership import Membership
 from instep.net.peers import Say
 from instep.sync.control.actions import Action, End
@@ -47,7 +48,7 @@ class Parting:
 
     def _saved(self, now: float) -> bool:
         saver, residents = self._saver, self._household.residents
-        if saver.saving is None or self._end.error is not None:
+        if saver.saving is None or isinstance(self._end.error, TaintedError):
             return True
         able = {name: resident for name, resident in residents.items() if resident.current}
         marks = {n: r.standing.progress.mark for n, r in able.items() if r.standing is not None}

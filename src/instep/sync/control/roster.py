@@ -7,6 +7,7 @@ from instep.errors import RunError
 from instep.events import Log
 from instep.sync.control.actions import Action, Send
 from instep.sync.control.messages import Broken, Profile, Regroup, Transport
+from instep.sync.control.setup import HERE
 
 _MOST_BREAKS = 5  # Of groups in a row, with no member lost to explain them.
 _BACKLOG_BYTES = 256 * 2**20  # Of totals that a member has yet to apply.
@@ -16,9 +17,10 @@ _BACKLOG_ROUNDS = (4, 1024)
 @dataclass
 class Member:
     profile: Profile
-    near: bool  # On the driver's host.
+    host: str  # The link to it.
     has_state: bool
     backlog: int = 0  # Commits that it has not applied.
+    strikes: int = 0  # Its failures in a row at what another host then did.
 
 
 class Roster:
@@ -51,9 +53,12 @@ class Roster:
             if member.has_state and (backlog is None or member.backlog <= backlog)
         ]
 
+    def hosts(self) -> set[str]:
+        return {member.host for member in self.members.values() if member.has_state}
+
     def donor(self) -> str:
         members = self.members
-        return min(self.with_state(), key=lambda n: (members[n].backlog, not members[n].near))
+        return min(self.with_state(), key=lambda n: (members[n].backlog, members[n].host != HERE))
 
     def remove(self, name: str) -> bool:
         """Returns whether it was a member."""

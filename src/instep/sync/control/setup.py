@@ -5,6 +5,8 @@ from typing import Literal
 
 from instep.sync.control.messages import Facts
 
+HERE = ""  # In place of a link, for the leading host's own workers.
+
 Task = Literal["train", "evaluate", "predict"]
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from instep.net.membership import Membership
 from instep.sync.control.ledger import Ledger
-from instep.sync.control.office import HERE, Office
-from instep.sync.control.setup import Setup
+from instep.sync.control.office import Office
+from instep.sync.control.setup import HERE, Setup
 
 _RECENT_STEPS = 20
 
