@@ -112,10 +112,18 @@ class TrainingStateAverager:
             values = self._values.take(1)  # Or the last round's mean would be sent again.
             self._finish_round(self._delta_rule)
         gradients = holdings.prepare(holdings.gradients()) if optimizer_step else None
+
+        def work() -> None:
+            with self._rounds.lock:
+                if gradients is not None:
+                    holdings.step(gradients)
+                if averaging_round:
+                    self._offer(values, delay_averaging)
+
         if delayed:
-            self._stepping = self._stepper.submit(self._work, gradients, averaging_round, values)
+            self._stepping = self._stepper.submit(work)
         else:
-            self._work(gradients, averaging_round, values)
+            work()
             holdings.publish()
         if averaging_round and not delay_averaging:
             self._finish_round(delta_rule=False)
@@ -157,16 +165,10 @@ class TrainingStateAverager:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _work(
-        self, gradients: dict[int, Tensor] | None, averaging: bool, values: dict[int, Tensor] | None
-    ) -> None:
-        with self._rounds.lock:
-            if gradients is not None:
-                self._holdings.step(gradients)
-            if averaging:
-                weight, tensors = self._method.seal(1)
-                tensors |= self._values.take(weight) if values is None else values
-                self._rounds.offer(Contribution(weight, tensors, m.Part(0)))
+    def _offer(self, values: dict[int, Tensor] | None, delayed: bool) -> None:
+        weight, tensors = self._method.seal(1, delayed)
+        tensors |= self._values.take(weight) if values is None else values
+        self._rounds.offer(Contribution(weight, tensors, m.Part(0)))
 
     def _finish_stepping(self) -> None:
         stepping, self._stepping = self._stepping, None

@@ -151,8 +151,9 @@ class Mixing(Method):
     def start_over(self) -> None:
         self._sealed: dict[int, Tensor] = {}
 
-    def seal(self, weight: float) -> tuple[float, dict[int, Tensor]]:
-        copies = {number: _copy(master) for number, master in enumerate(self._holdings.masters)}
+    def seal(self, weight: float, delayed: bool = False) -> tuple[float, dict[int, Tensor]]:
+        """Unless the round is `delayed`, the masters rest until its end, and need no copy."""
+        copies = {n: _copy(master, delayed) for n, master in enumerate(self._holdings.masters)}
         self._sealed = copies if is_finite(*copies.values()) else {}
         return 1.0, dict(self._sealed)
 
@@ -165,7 +166,7 @@ class Mixing(Method):
         self._holdings.publish()
 
 
-def _copy(tensor: Tensor) -> Tensor:
+def _copy(tensor: Tensor, surely: bool = True) -> Tensor:
     """In host memory, in the type in which it is summed."""
     dtype, layout = summing_dtype(tensor.dtype), torch.contiguous_format
-    return tensor.detach().to("cpu", dtype, copy=True, memory_format=layout)
+    return tensor.detach().to("cpu", dtype, copy=surely, memory_format=layout)

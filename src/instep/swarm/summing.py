@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,7 +79,7 @@ class _Vector:
         # Blocks do not span tensors, whose scales may be far apart.
         unit = _BLOCK if self._rounding in _TYPES else 1
         self._sizes = [-(-math.prod(term.shape) // unit) * unit for term in terms]
-        self._total = torch.empty(sum(self._sizes), dtype=self._dtype)
+        self._total = _blank(sum(self._sizes), self._dtype)
         self._cuts = place.cuts(len(self._total))
         self._own = self._join() if place.rank in senders else None
         mine, others = self._total[self._cuts[place.rank]], [r for r in senders if r != place.rank]
@@ -139,6 +140,13 @@ class _Vector:
     def _unpack_into(self, target: Tensor, packed: Tensor) -> None:
         if self._rounding is not None:
             target.copy_(_unpack(packed, self._rounding, len(target)))
+
+
+def _blank(length: int, dtype: torch.dtype) -> Tensor:
+    """NumPy asks for huge pages, which a large vector fills several times faster."""
+    if length < _LARGE:
+        return torch.empty(length, dtype=dtype)
+    return torch.from_numpy(np.empty(length * dtype.itemsize, np.uint8)).view(dtype)
 
 
 def _pack(vector: Tensor, rounding: str | None) -> Tensor:
