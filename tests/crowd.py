@@ -5,10 +5,15 @@ import pickle
 import traceback
 import warnings
 
+import torch
+
 from instep.swarm import Peer
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE = 90
+
+# The first optimizer imports for seconds, which each child would do again.
+torch.optim.SGD([torch.zeros(1)], 0.1).step()
 
 
 class Child:

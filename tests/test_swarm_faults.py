@@ -42,7 +42,7 @@ def test_survivors_of_a_death_in_a_round_hold_the_mean_of_its_named_contributors
         with instep.Optimizer(sgd, model=model, target_batch_size=40, peer=own) as opt:
             meet()
             rounds = []
-            opt._on_round = lambda entry: rounds.append(opt.last_round.contributors)
+            opt._trainee.on_round = lambda entry: rounds.append(opt.last_round.contributors)
             while opt.local_epoch < 3:
                 model.weight.grad = torch.full((1, 1000), 10.0**rank)
                 time.sleep(0.005)

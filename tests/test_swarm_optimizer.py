@@ -53,7 +53,7 @@ def loss_on(model, rank, epoch, number):
 def train(opt, model, rank, epochs):
     """Returns every round that it applied."""
     rounds = []
-    opt._on_round = lambda entry: rounds.append(opt.last_round)
+    opt._trainee.on_round = lambda entry: rounds.append(opt.last_round)
     while (epoch := opt.local_epoch) < epochs:
         for number in itertools.count():
             loss_on(model, rank, epoch, number).backward()

@@ -19,7 +19,6 @@ class Method:
 
     def __init__(self, holdings: Holdings, clip: float | None = None) -> None:
         self._holdings, self._clip = holdings, clip
-        self.norm: float | None = None  # Of the last gradient that was clipped, or might have been.
         self.start_over()
 
     def start_over(self) -> None:
@@ -53,8 +52,7 @@ class Method:
         if self._clip is not None:
             elements = [g.coalesce().values() if g.is_sparse else g for g in gradients.values()]
             norms = [torch.linalg.vector_norm(e, dtype=summing_dtype(e.dtype)) for e in elements]
-            self.norm = math.hypot(*map(float, norms))
-            if (shrink := self._clip / (self.norm + 1e-6)) < 1:
+            if (shrink := self._clip / (math.hypot(*map(float, norms)) + 1e-6)) < 1:
                 gradients = {number: gradient * shrink for number, gradient in gradients.items()}
         self._holdings.step(self._holdings.prepare(gradients))
         self._holdings.publish()

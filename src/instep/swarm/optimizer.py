@@ -2,8 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
-import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,23 +9,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from instep.compute.layout import sparse_only
 from instep.errors import InstepError, JobError
 from instep.job import positive_number, whole_number
-from instep.swarm.averaging import Contribution
 from instep.swarm.control import messages as m
-from instep.swarm.control.logbook import Entry
 from instep.swarm.holdings import Holdings, is_finite
-from instep.swarm.methods import Changes, Gradients, Method, Mixing
 from instep.swarm.peer import Peer, log
-from instep.swarm.rounds import EveryRound, Round, State
+from instep.swarm.rounds import EveryRound, Round
 from instep.swarm.settings import Averaging
 from instep.swarm.tracker import GlobalProgress, ProgressTracker
-from instep.swarm.values import Values, slot_for
+from instep.swarm.trainee import Trainee
 
 FORMAT = 1
-_BACKLOG_ELEMENTS, _BACKLOG_ROUNDS = 2**26, (4, 1024)
-_CHECK_EVERY = 64  # Rounds between comparisons of the peers' weights.
 
 
 class _Tracker(ProgressTracker):
@@ -59,9 +51,6 @@ class Optimizer(torch.optim.Optimizer):
         True  # So `GradScaler` leaves `grad_scale` here, and skips nothing.
     )
 
-    _samples: int  # Of this epoch's batches, with the sum of their weights.
-    _weight: float
-
     def __init__(
         self,
         inner: torch.optim.Optimizer,
@@ -82,20 +71,16 @@ class Optimizer(torch.optim.Optimizer):
         clip = None if clip_grad_norm is None else positive_number("clip_grad_norm", clip_grad_norm)
         super().__init__(inner.param_groups, inner.defaults)
         named = dict(model.named_parameters())
-        self._holdings = Holdings(inner, named, lambda: _buffers(model), scheduler, offload)
-        self.param_groups, self.state = inner.param_groups, self._holdings.stepper.state
-        self._averaging, self._method = averaging, _method(self._holdings, model, averaging, clip)
-        self._values = Values(self._holdings, averaging.statistics, only_changed=True)
-        self._forget_work()
+        self._holdings = holdings = Holdings(
+            inner, named, lambda: _buffers(model), scheduler, offload
+        )
+        self.param_groups, self.state = inner.param_groups, holdings.stepper.state
+        self._trainee = trainee = Trainee(holdings, model, averaging, clip)
         self._batch_size, self._dropped, self._loaded = batch_size, 0, False
-        self._on_round: Callable[[Entry], None] = lambda entry: None
-        self.last_round: Round | None = None
-        """The latest round that has reached the model, with its contributors."""
-        schema = self._schema({"target_batch_size": target, "clip_grad_norm": clip})
-        position = m.Position(0, self._holdings.digest())
+        schema, position = trainee.schema(target), m.Position(0, holdings.digest())
         with contextlib.ExitStack() as cleanup:
             self._peer = peer or cleanup.enter_context(Peer(ticket, listen=listen))
-            self._rounds = EveryRound(self._peer, self, schema, position, int(averaging.delayed))
+            self._rounds = EveryRound(self._peer, trainee, schema, position, int(averaging.delayed))
             self._peer._occupy(self._rounds)
             cleanup.callback(self._rounds.close)
             self._peer._wait(lambda: self._rounds.seated)
@@ -115,6 +100,12 @@ class Optimizer(torch.optim.Optimizer):
         return self._rounds.book.epoch
 
     @property
+    def last_round(self) -> Round | None:
+        """The latest round that has reached the model, with its contributors."""
+        commit = self._trainee.last_commit
+        return None if commit is None else Round._of(commit)
+
+    @property
     def global_progress(self) -> GlobalProgress:
         return self._tracker.global_progress
 
@@ -128,11 +119,9 @@ class Optimizer(torch.optim.Optimizer):
         """
         with torch.enable_grad():
             loss = closure() if closure else None
-        samples = whole_number(
-            "batch_size", self._batch_size if batch_size is None else batch_size, 0
-        )
-        scale = getattr(self, "grad_scale", None)
-        self._step(samples, samples, 1.0 if scale is None else float(scale))
+        given = self._batch_size if batch_size is None else batch_size
+        samples, scale = whole_number("batch_size", given, 0), getattr(self, "grad_scale", None)
+        self._step(m.Part(samples), samples, 1.0 if scale is None else float(scale))
         return loss
 
     def pause_updates(self) -> contextlib.AbstractContextManager[None]:
@@ -150,7 +139,7 @@ class Optimizer(torch.optim.Optimizer):
         if downloaded and self._loaded:
             log.warning("the loaded state, of epoch %d, has given way to the swarm's", before)
         self._loaded &= self.local_epoch == before and not downloaded
-        if self._tracker.local_progress.epoch != self.local_epoch or not self._samples:
+        if self._tracker.local_progress.epoch != self.local_epoch or not self._trainee.samples:
             self._tracker.update_epoch(self.local_epoch)
         return downloaded
 
@@ -166,17 +155,15 @@ class Optimizer(torch.optim.Optimizer):
                 rounds.apply_up_to(self.local_epoch)
                 if not rounds.book.stale:
                     break
-        with rounds.lock, torch.no_grad():
-            self._values.put_back()
-            if isinstance(self._method, Changes) and self._samples:
-                log.warning("synchronize has dropped the local steps of %d samples", self._samples)
-                self._forget_work()
+        with rounds.lock:
+            if self._trainee.settle():
                 self._tracker.update_epoch(self.local_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """`inner`'s, with the epoch, the scheduler and the outer optimizer. It resumes a swarm."""
         with self._rounds.lock:
-            return self._take_state(with_model=False)
+            own = {"format": FORMAT, "epoch": self._rounds.book.applied.round}
+            return self._trainee.state(with_model=False) | own
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load the model's weights first. Of the states in a swarm, the furthest is kept."""
@@ -184,13 +171,16 @@ class Optimizer(torch.optim.Optimizer):
             raise JobError(
                 f"the state has format {state_dict['format']}: upgrade instep to read it"
             )
-        if "format" not in state_dict or state_dict["method"].keys() != self._method.state().keys():
+        if (
+            "format" not in state_dict
+            or state_dict["method"].keys() != self._trainee.method.state().keys()
+        ):
             raise JobError(
                 "that is not the state of an instep.Optimizer with this one's local_steps. Load an "
                 "ordinary optimizer's state into `inner`, before wrapping it"
             )
         with self._rounds.lock:
-            self._restore(dict(state_dict))
+            self._trainee.restore(dict(state_dict))
             position = m.Position(state_dict["epoch"], self._holdings.digest())
             self._rounds.start_from(position)
         self._loaded = True
@@ -226,10 +216,9 @@ class Optimizer(torch.optim.Optimizer):
         raise TypeError("an instep.Optimizer holds connections: save its state_dict instead")
 
     @torch.no_grad()
-    def _step(
-        self, samples: int, weight: float, scale: float, figures: m.Figures | None = None
-    ) -> bool:
+    def _step(self, part: m.Part, weight: float, scale: float) -> bool:
         """Returns whether the gradients were finite."""
+        samples = part.samples
         rounds, tracker, book = self._rounds, self._tracker, self._rounds.book
         rounds.check()
         gradients = self._holdings.gradients() if samples and weight else {}
@@ -239,8 +228,8 @@ class Optimizer(torch.optim.Optimizer):
             with self._peer._changed:
                 in_time = not book.overtaken
             if in_time and finite:
-                self._take(gradients, samples, weight, scale, figures or {})
-            counted = self._samples
+                self._trainee.add(gradients, weight, scale, part)
+            counted = self._trainee.samples
         self._watch(finite, scaled=scale > 1)
         if not in_time:
             self.load_state_from_peers()
@@ -250,21 +239,6 @@ class Optimizer(torch.optim.Optimizer):
             self.load_state_from_peers()
         return finite
 
-    def _take(
-        self,
-        gradients: dict[int, Any],
-        samples: int,
-        weight: float,
-        scale: float,
-        figures: m.Figures,
-    ) -> None:
-        if gradients:
-            self._method.add(gradients, weight, scale)
-        self._samples, self._weight = self._samples + samples, self._weight + weight
-        for name, (total, count) in figures.items():
-            before = self._figures.get(name, (0.0, 0.0))
-            self._figures[name] = before[0] + total, before[1] + count
-
     def _watch(self, finite: bool, scaled: bool) -> None:
         """An overflow is how a `GradScaler` finds its scale."""
         if not finite and not scaled:
@@ -273,69 +247,6 @@ class Optimizer(torch.optim.Optimizer):
                 log.warning(
                     "gradients that are not finite were left out (%d batches)", self._dropped
                 )
-
-    def _forget_work(self) -> None:
-        self._samples, self._weight = 0, 0.0
-        self._figures: m.Figures = {}
-
-    def _schema(self, settings: dict[str, Any]) -> m.Schema:
-        holdings, averaging = self._holdings, self._averaging
-        slots = [
-            slot_for(name, parameter, self._method.sends_changes, compressed=True)
-            for name, parameter in zip(holdings.names, holdings.parameters, strict=True)
-        ] + self._values.slots
-        elements = max(sum(math.prod(slot.shape) for slot in slots), 1)
-        least, most = _BACKLOG_ROUNDS
-        own = dataclasses.asdict(averaging) | {"statistics": list(averaging.statistics)}
-        return m.Schema(
-            slots=slots,
-            compression=averaging.compression,
-            group_size=averaging.group_size,
-            most_backlog=min(max(_BACKLOG_ELEMENTS // elements, least), most),
-            settings={"the class": "Optimizer"} | settings | own | holdings.describe(),
-        )
-
-    # For the rounds, which hold the lock.
-
-    @torch.no_grad()
-    def _seal(self) -> Contribution | None:
-        part, counted = m.Part(self._samples, self._figures, self._holdings.rates()), self._weight
-        self._forget_work()
-        if not part.samples:
-            return None
-        weight, tensors = self._method.seal(counted)
-        if counted and not weight:
-            log.warning("this peer's work is not finite, and was left out of the round")
-            return None
-        return Contribution(weight, tensors | (self._values.take(weight) if weight else {}), part)
-
-    @torch.no_grad()
-    def _apply(self, entry: Entry) -> None:
-        position, count = entry.commit.position, len(self._holdings.masters)
-        first = next(iter(entry.commit.parts.values()), m.Part(0))
-        with self._holdings.at_rates(first.rates):
-            self._method.apply({n: mean for n, mean in entry.means.items() if n < count})
-        self._values.replace(entry.means)
-        self.last_round = Round._of(entry.commit)
-        self._on_round(entry)
-        self._holdings.schedule(position.round)
-        if position.round % _CHECK_EVERY == 1 and (value := self._method.checksum()) is not None:
-            self._peer._tell(m.Checksum(position, value))
-
-    def _resume(self, keep_progress: bool) -> None:
-        self._method.resume(keep_progress)
-        if self._averaging.local_steps:
-            self._holdings.schedule(self.local_epoch)
-
-    def _take_state(self, with_model: bool = True) -> State:
-        own = {"format": FORMAT, "epoch": self._rounds.book.applied.round}
-        return self._holdings.state(with_model) | own | {"method": self._method.state()}
-
-    def _restore(self, state: State) -> None:
-        self._holdings.restore(state)
-        self._method.restore(state["method"])
-        self._values.settle()
-        self._forget_work()
 
 
 def _check_arguments(inner: Any, model: Any, averaging: Any, both: Any) -> None:
@@ -358,11 +269,3 @@ def _buffers(model: nn.Module) -> dict[str, torch.Tensor]:
         for key in module._non_persistent_buffers_set
     }
     return {n: b for n, b in model.named_buffers() if n not in own and b.layout == torch.strided}
-
-
-def _method(holdings: Holdings, model: nn.Module, how: Averaging, clip: float | None) -> Method:
-    if not how.local_steps:
-        return Gradients(holdings, clip, sparse_only(model))
-    if how.group_size:
-        return Mixing(holdings, clip)
-    return Changes(holdings, clip, how.outer_lr, how.outer_momentum)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
@@ -17,8 +17,11 @@ from instep.swarm.control.logbook import Entry, Logbook
 from instep.swarm.control.node import Adrift
 from instep.swarm.control.rounds import setback
 from instep.swarm.peer import Peer, log
+from instep.swarm.trainee import Trainee
 
 State = dict[str, Any]
+
+_CHECK_EVERY = 64  # Rounds between comparisons of the peers' weights.
 
 
 @dataclass(frozen=True)
@@ -78,25 +81,11 @@ class _Sitter:
         return state
 
 
-class Trainee(Protocol):
-    """All are called with the lock held."""
-
-    def _seal(self) -> Contribution | None: ...
-
-    def _apply(self, entry: Entry) -> None: ...
-
-    def _resume(self, keep_progress: bool) -> None: ...
-
-    def _take_state(self) -> State: ...
-
-    def _restore(self, state: State) -> None: ...
-
-
 class EveryRound(_Sitter):
     def __init__(
         self, peer: Peer, trainee: Trainee, schema: m.Schema, position: m.Position, delay: int
     ) -> None:
-        super().__init__(peer, trainee._take_state)
+        super().__init__(peer, trainee.state)
         self._trainee, self._seen = trainee, 0
         self.book: Logbook[Contribution, State] = Logbook(schema, position, delay, peer._tell)
 
@@ -108,7 +97,7 @@ class EveryRound(_Sitter):
 
     def end_epoch(self) -> None:
         with self.lock:
-            contribution = self._trainee._seal()
+            contribution = self._trainee.seal()
             with self._peer._changed:
                 self.book.end_epoch(contribution)
         self.apply_up_to(self.book.due)
@@ -122,13 +111,20 @@ class EveryRound(_Sitter):
                     entry = book.next_entry(round_)
                 if entry is None:
                     break
-                try:
-                    self._trainee._apply(entry)
-                except BaseException:
-                    with peer._changed:
-                        book.spoil(peer.name)
-                    raise
-            self._trainee._resume(keep_progress=book.applied.round < book.epoch)
+                self._apply(entry)
+            self._trainee.resume(book.epoch, keep_progress=book.applied.round < book.epoch)
+
+    def _apply(self, entry: Entry) -> None:
+        peer, position = self._peer, entry.commit.position
+        try:
+            self._trainee.apply(entry)
+        except BaseException:
+            with peer._changed:
+                self.book.spoil(peer.name)
+            raise
+        due = position.round % _CHECK_EVERY == 1
+        if due and (checksum := self._trainee.method.checksum()) is not None:
+            peer._tell(m.Checksum(position, checksum))
 
     def start_from(self, position: m.Position) -> None:
         with self._peer._changed:
@@ -151,7 +147,7 @@ class EveryRound(_Sitter):
                 with peer._changed:
                     state = book.take_incoming()
                 if state is not None:
-                    self._trainee._restore(state)
+                    self._trainee.restore(state)
                     downloaded = True
             if book.applied.round < book.due:
                 self.apply_up_to(book.due)
@@ -168,7 +164,7 @@ class EveryRound(_Sitter):
         with self.lock:
             with changed:
                 lacking = self.book.lacks(round_)
-            contribution = self._trainee._seal() if lacking else None
+            contribution = self._trainee.seal() if lacking else None
             with changed:
                 self.book.seal(round_, contribution)
                 return self.book.contribution(round_)

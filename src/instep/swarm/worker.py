@@ -27,6 +27,7 @@ from instep.shuffle import derive_key
 from instep.state import codec, snapshot, weights
 from instep.swarm import orders as o
 from instep.swarm.control.logbook import Entry
+from instep.swarm.control.messages import Part
 from instep.swarm.optimizer import Optimizer
 from instep.swarm.peer import Peer
 
@@ -86,7 +87,7 @@ class Worker:
         if stored is not None:
             reached = {"epoch": replica.step, "scheduled": replica.step, "method": stored["swarm"]}
             optimizer.load_state_dict(optimizer.state_dict() | reached)
-        optimizer._on_round = self._record
+        optimizer._trainee.on_round = self._record
         self._batch = replica.step * self._plan.batch_size // self._plan.micro_batch_size
         self._ticket, self._recorded_at, self._dropped = "", time.monotonic(), 0
         self._evaluated: int | None = None  # Unless it is appointed.
@@ -136,7 +137,7 @@ class Worker:
         figures |= {f"metric {name}": figure for name, figure in tally.metrics.items()}
         figures |= {"loss": (tally.loss, tally.weight), "batches": (1.0, 1.0)}
         with timed("reduce"):
-            finite = optimizer._step(samples, tally.weight, replica.loss_scale, figures)
+            finite = optimizer._step(Part(samples, figures), tally.weight, replica.loss_scale)
         replica.layout.clear()
         self._watch(finite, tally.mean_loss())
         if optimizer.local_epoch != before and optimizer.local_epoch < self._plan.steps:
