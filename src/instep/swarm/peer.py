@@ -221,20 +221,22 @@ class Peer:
                 events = network.take(ready)
         except Exception as error:  # noqa: BLE001 - The loop raises it at its next call.
             self._error = error
-        self._take_leave()
+        self._take_leave(events)
         if exchanger := self._seat.leave():
             exchanger.join(self._timeout)
         network.close()
         with self._changed:
             self._changed.notify_all()
 
-    def _take_leave(self) -> None:
+    def _take_leave(self, events: list[peers.Heard | peers.Closed]) -> None:
         """Closing a link with unread data resets it, and the follower could miss a commit."""
         followers, limit = set(self._node.membership.followers), time.monotonic() + self._timeout
         self._node.membership.leave()
-        while followers and time.monotonic() < limit:
-            events = self._network.take(wait(self._network.sources, limit - time.monotonic()))
+        while True:
             followers -= {event.link for event in events if isinstance(event, peers.Closed)}
+            if not followers or time.monotonic() >= limit:
+                return
+            events = self._network.take(wait(self._network.sources, limit - time.monotonic()))
 
     def _reminded(self) -> float | None:
         """Returns when the next reminder is due."""
