@@ -1,5 +1,7 @@
 """Every way that tensors can take gives the bits of one worker, and a plain loop's result."""
 
+import os
+
 import pytest
 import torch
 from inline import CPU, Inline, form_groups, on_threads, shared_gloo
@@ -77,6 +79,12 @@ def test_what_is_too_large_for_shared_memory_goes_through_gloo(alone, monkeypatc
     assert Inline(job(), 3).run().digest == alone
 
 
+def test_a_python_without_nameless_files_does_without_shared_memory(alone, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert Inline(job(), 3).run().digest == alone
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd_create")
 def test_only_members_that_can_open_each_others_memory_share_it(monkeypatch):
     open_boards, refusals = shared._open_boards, iter([True])
     monkeypatch.setattr(

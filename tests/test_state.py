@@ -19,7 +19,7 @@ import instep
 from instep.compute.batches import Batches
 from instep.events import Stepped
 from instep.job import plan_of
-from instep.plan import Progress, Spec
+from instep.plan import Progress, Spec, difference
 from instep.report.records import JsonLines
 from instep.state import codec, snapshot, weights
 from instep.state.checkpoints import Checkpoint, Origin
@@ -155,6 +155,14 @@ def test_a_longer_job_follows_its_own_schedule_from_the_checkpoint_on(caplog):
     unbroken = Inline(cosine(10), 1).run().history
     assert [r["lr"] for r in longer.records] == [r["lr"] for r in unbroken[4:]]
     assert "T_max was 4, and is now 10" in caplog.text
+
+
+def test_a_setting_that_only_one_version_of_torch_has_is_no_difference():
+    def described(**group):
+        return {"optimizer group": {"0": {"lr": 0.1} | group}}
+
+    assert difference(described(), described(decoupled_weight_decay=True)) is None
+    assert "lr was 0.1, and is now 1" in difference(described(), described(lr=1))
 
 
 def test_a_joiners_checkpoint_of_another_run_is_refused(folder):

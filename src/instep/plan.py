@@ -93,7 +93,9 @@ def difference(
     """The first thing in which two descriptions of a job differ."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return None if old == new else f"{name} {words.format(old, new)}"
-    for key in old | new:
+    # Which settings an optimizer or a scheduler has depends on the version of torch.
+    lenient = name.startswith(("optimizer group ", "the scheduler's"))
+    for key in [key for key in old if key in new] if lenient else old | new:
         if found := difference(old.get(key), new.get(key), f"{name} {key}".strip(), words):
             return found
     return None

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -144,18 +145,26 @@ def _norm(gradients: dict[int, Tensor]) -> float:
     return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0
 
 
-def _schedule(scheduler: Any) -> dict[str, str]:
+def _schedule(scheduler: Any) -> dict[str, Any]:
     """The numbers that a new scheduler holds, such as the length of its decay."""
 
     def plain(value: Any) -> Any:
+        if isinstance(value, list | tuple) and any(isinstance(item, dict) for item in value):
+            value = dict(enumerate(value))
         if isinstance(value, dict):
-            return {str(key): plain(item) for key, item in value.items()}
+            # A `Counter` holds milestones, whose keys are the settings.
+            named = {str(key): plain(item) for key, item in value.items()}
+            return str(named) if isinstance(value, Counter) else named
         if isinstance(value, list | tuple):
-            return list(map(plain, value))
-        return value if isinstance(value, int | float | str) else None
+            return str(list(map(plain, value)))
+        return f"{value:.9g}" if isinstance(value, float) else _text(value)
 
     state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else {}
-    return {key: str(value) for key, value in plain(dict(state)).items()}
+    return {str(key): plain(value) for key, value in state.items()}
+
+
+def _text(value: Any) -> str | None:
+    return str(value) if isinstance(value, int | str) else None
 
 
 def plain_values(group: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class Facts(msgspec.Struct, frozen=True):
     identity: dict[str, Any]  # What must not change when a run resumes.
     parameters: int
     gradient_bytes: int
-    schedule: dict[str, str] = {}
+    schedule: dict[str, Any] = {}
 
     def description(self) -> dict[str, Any]:
         """What must be the same for all workers of a run."""

@@ -9,7 +9,6 @@ import contextlib
 import mmap
 import os
 import secrets
-import sys
 import zlib
 
 import torch
@@ -42,8 +41,9 @@ class SharedGroup:
         self._own: list[_Board] = []
         self.neighbours: dict[int, list[_Board]] = {}
         peers, mark = [peer for peer in range(size) if peer != rank], secrets.randbits(63)
-        with contextlib.suppress(OSError):  # A sandbox may forbid it.
-            self._own = [_new_board(mark) for _ in range(2 if sys.platform == "linux" else 0)]
+        if hasattr(os, "memfd_create"):  # Some builds of Python lack it, even on Linux.
+            with contextlib.suppress(OSError):  # A sandbox may forbid it.
+                self._own = [_new_board(mark) for _ in range(2)]
         descriptors = [board.file.fileno() for board in self._own] or [-1, -1]
         cards = self._tell_all(peers, [os.getpid(), mark, *descriptors])
         found = {peer: _open_boards(*card) for peer, card in cards.items()}

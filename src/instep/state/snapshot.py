@@ -38,8 +38,8 @@ def restore(replica: Replica, data: bytes) -> dict[str, Any]:
     state: dict[str, Any] = codec.loads(data)
     if state["format"] != FORMAT:
         raise RunError(f"the snapshot has format {state['format']}: upgrade instep to read it")
-    if change := difference(state["schedule"], replica.schedule):
-        note = "the scheduler's %s: from step %d on, the run follows the new schedule"
+    if change := difference(state["schedule"], replica.schedule, "the scheduler's"):
+        note = "%s: from step %d on, the run follows the new schedule"
         logging.getLogger("instep").warning(note, change, state["step"] + 1)
         state["scheduler"] = None
     if state["scheduler"] is None and replica.scheduler and state["step"] < replica.step:

@@ -7,7 +7,6 @@ from any member's `Standing`.
 """
 
 import copy
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
@@ -242,10 +241,10 @@ class Driver:
             self.lose([name])
 
     def _compare_rates(self, member: str, step: int, rate: float) -> None:
-        """A join cannot compare the job's code. Whoever joined later is taken to have the wrong."""
+        """A join cannot compare the job's code. Of two that differ, the later one goes."""
         other, theirs = self._rates.setdefault(step, (member, rate))
         self._rates.pop(step - _REMEMBERED_RATES, None)
-        if not math.isclose(rate, theirs, rel_tol=1e-9) and other in self.roster.members:
+        if abs(rate - theirs) > 1e-9 * abs(theirs) and other in self.roster.members:
             rates = {other: theirs, member: rate}
             senior, junior = sorted(rates, key=self.roster.names.index)
             self._rates[step] = senior, rates[senior]
