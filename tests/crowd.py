@@ -1,5 +1,6 @@
 """Peers as real processes. They are forked, so that a test's own functions run in them at once."""
 
+import gc
 import multiprocessing
 import pickle
 import traceback
@@ -29,7 +30,10 @@ class Child:
         self.process = FORK.Process(target=run, daemon=True)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
+            # A child must not collect earlier tests' Gloo groups, whose threads it does not have.
+            gc.freeze()
             self.process.start()
+            gc.unfreeze()
         theirs.close()
 
     def result(self):
