@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from instep.errors import JobError, RunError
-from instep.events import Evaluated, Event, Stepped
+from instep.events import Evaluated, Event, Log, Stepped
 from instep.net.ticket import Ticket, read_ticket
 from instep.plan import Progress
-from instep.report.records import JsonLines
+from instep.report.records import History, JsonLines
 from instep.report.reporter import Reporter
 from instep.state.checkpoints import Checkpoint, Origin
 from instep.state.files import Pieces, write_atomically, write_privately
@@ -30,6 +30,13 @@ class Store:
         self._ticket: Ticket | None = None
         self.saved_step: int | None = None
 
+    def refuse_another_run(self, ticket: Ticket) -> None:
+        """For a host that joins."""
+        former = ticket_in(self.folder.path)
+        if (former is None or former.secret != ticket.secret) and self.folder.metrics.exists():
+            note = "holds another run than the ticket's: choose another folder"
+            raise RunError(f"{self.folder.path} {note}")
+
     def begin(self, origin: Origin, steps: int, joining: bool = False) -> Checkpoint | None:
         self._origin = origin
         try:
@@ -45,6 +52,10 @@ class Store:
         folder = self.folder
         self._reporter.add(_FILES, JsonLines(folder.metrics, folder.evaluations, folder.log), first)
         self._reporter.add("TensorBoard's file", TensorBoard(folder.tensorboard), first)
+
+    def fill(self, history: History) -> None:
+        history.steps += read_records(self.folder.metrics)
+        history.evaluations += read_records(self.folder.evaluations)
 
     def past_events(self) -> Iterable[Stepped | Evaluated]:
         events: list[Stepped | Evaluated] = []
@@ -76,6 +87,14 @@ class Store:
         except OSError as error:
             raise RunError(f"cannot write {self.folder.model}: {error.strerror}") from None
         return self.folder.model
+
+    def say_where_it_resumes(self) -> bool:
+        """Returns whether there is a checkpoint."""
+        self.wait()
+        if self.saved_step is not None:
+            note = f"a run in {self.folder.path} resumes after step {self.saved_step}"
+            self._reporter.emit(Log("INFO", note))
+        return self.saved_step is not None
 
     def wait(self) -> None:
         self._writer.shutdown()

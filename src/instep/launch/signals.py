@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+LEAVE_SECONDS = 7.0  # How long a stop signal waits for a worker to hand over its state.
+
 
 class StopSignals:
     """Takes over these signals, unless the program has handlers of its own. On leaving, the

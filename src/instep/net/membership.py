@@ -28,7 +28,7 @@ from instep.net.peers import (
 )
 
 _MOST_HEIRS = 16
-_MOST_KNOWN = 64  # Addresses.
+_MOST_KNOWN, _MOST_ON_A_TICKET = 64, 16  # Addresses.
 _MOST_SIGHTINGS = 3  # Of a lesser leader, before concluding that it cannot dial this one.
 _FIRST_CONTACT = 30.0  # Seconds that a newcomer waits for the hosts of its ticket to agree.
 
@@ -85,6 +85,11 @@ class Membership:
     @property
     def leading(self) -> bool:
         return self.leader is self.me
+
+    @property
+    def ticket_addresses(self) -> tuple[str, ...]:
+        """This host's own, and then the newest. From any thread."""
+        return (*self.me.addresses, *reversed(list(self.known)))[:_MOST_ON_A_TICKET]
 
     @property
     def expects_callers(self) -> bool:

@@ -27,8 +27,6 @@ from instep.swarm.identity import Keys
 from instep.swarm.mesh import Mesh
 from instep.swarm.seat import Helper, Occupant, Seat
 
-_TICKET_ADDRESSES = 16
-
 log = logging.getLogger("instep")
 
 
@@ -110,7 +108,7 @@ class Peer:
             raise
 
     def _assemble(self, keys: Keys, found: str | None) -> None:
-        self.name, self._card, perform = keys.name, keys.card, self._network.perform
+        self.name, perform = keys.name, self._network.perform
         self._bell, self._pid = Bell(), os.getpid()
         self._calls: deque[Callable[[], None]] = deque()
         self._changed = threading.Condition()  # Guards all that the parts share with the thread.
@@ -129,8 +127,7 @@ class Peer:
     @property
     def ticket(self) -> str:
         """An invitation, with the addresses of the peers that this one knows now."""
-        known = (*self._card.peer.addresses, *reversed(list(self._node.membership.known)))
-        return Ticket(self._ticket.secret, known[:_TICKET_ADDRESSES]).text()
+        return Ticket(self._ticket.secret, self._node.membership.ticket_addresses).text()
 
     def close(self) -> None:
         """Leave the swarm, which goes on. No thread or port is left."""

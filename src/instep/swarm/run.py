@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from instep.errors import JobError, RunError
-from instep.events import Evaluated, Event, Finished, Log, Started, Stepped
+from instep.events import Evaluated, Event, Finished, Started, Stepped
 from instep.hosting.crew import Crew, Site, Trade
 from instep.hosting.messages import Fatal, Retiring, error_of
 from instep.hosting.news import Arrived, Deserted, Dismiss, Lost, News, Outcome, Received
@@ -17,7 +17,7 @@ from instep.hosting.options import DEFAULT_TIMEOUT, Options
 from instep.hosting.orders import refuse_in_worker
 from instep.hosting.store import Store, ticket_in
 from instep.launch.cluster import find_rank
-from instep.launch.signals import StopSignals
+from instep.launch.signals import LEAVE_SECONDS, StopSignals
 from instep.launch.source import Source
 from instep.net import addresses
 from instep.net.link import Bell, wait
@@ -28,12 +28,10 @@ from instep.report.records import History
 from instep.report.reporter import Reporter
 from instep.report.terminal import terminal
 from instep.state.checkpoints import Origin
-from instep.state.folder import read_records
 from instep.swarm import orders as o
 from instep.swarm.settings import Averaging
 
 _TRADE = Trade("instep.swarm.worker", o.FromWorker, o.Recorded)
-_LEAVE_SECONDS = 7.0  # How long a stop signal waits for a worker to hand over its state.
 
 
 class SwarmRun:
@@ -100,10 +98,8 @@ class SwarmRun:
         facts, store, former = hello.facts, self._store, ticket_in(self._options.storage.out)
         self._ticket = self._options.reach.ticket or former or Ticket()
         if store is not None:
-            foreign = self._joins and (former is None or former.secret != self._ticket.secret)
-            if foreign and store.folder.metrics.exists():
-                note = "holds another run than the ticket's: choose another folder"
-                raise RunError(f"{store.folder.path} {note}")
+            if self._joins:
+                store.refuse_another_run(self._ticket)
             job = facts.identity | {"strategy": "swarm", "local_steps": self._averaging.local_steps}
             origin = Origin(job, "a swarm's", self._ticket.run)
             if checkpoint := store.begin(origin, facts.plan.steps, self._joins):
@@ -111,8 +107,7 @@ class SwarmRun:
             store.add_sinks([])
         if self._history is not None:
             if store is not None:
-                self._history.steps += read_records(store.folder.metrics)
-                self._history.evaluations += read_records(store.folder.evaluations)
+                store.fill(self._history)
             self._reporter.add("the history", self._history)
         self._reporter.open()
         device, step = "cpu" if hello.profile.gpu is None else "cuda", self._progress.step
@@ -239,7 +234,7 @@ class SwarmRun:
 
     def _leave(self) -> None:
         if self._leave_by is None:
-            self._leave_by = time.monotonic() + _LEAVE_SECONDS
+            self._leave_by = time.monotonic() + LEAVE_SECONDS
             self._crew.send(self._inside[:1], o.TakeCheckpoint(at_once=True))
 
     def _conclude(self, outcome: Outcome | None) -> None:
@@ -248,7 +243,4 @@ class SwarmRun:
             path = str(store.write_model(outcome.model, outcome.step)) if store else None
             self._reporter.emit(Finished(outcome.step, outcome.digest, path))
         elif store is not None:
-            store.wait()
-            if store.saved_step is not None:
-                note = f"a run in {store.folder.path} resumes after step {store.saved_step}"
-                self._reporter.emit(Log("INFO", note))
+            store.say_where_it_resumes()

@@ -7,8 +7,7 @@ The others *stand by*, and take over both if they come to lead.
 import time
 from collections import deque
 
-from instep.errors import RunError
-from instep.events import Event, Finished, Log, Started
+from instep.events import Event, Finished, Started
 from instep.hosting.options import Storage
 from instep.hosting.store import Store, ticket_in
 from instep.net.ticket import Ticket
@@ -16,7 +15,7 @@ from instep.report.records import History
 from instep.report.reporter import Reporter
 from instep.report.terminal import terminal
 from instep.state.checkpoints import Checkpoint, Origin
-from instep.state.folder import FolderInUseError, read_records
+from instep.state.folder import FolderInUseError
 from instep.sync.control.actions import End
 from instep.sync.control.host import Host
 from instep.sync.control.ledger import event_of
@@ -50,17 +49,16 @@ class Outputs:
 
     def begin(self, origin: Origin, steps: int, ticket: Ticket) -> Checkpoint | None:
         self._origin, self._steps, out = origin, steps, self._storage.out
-        former = ticket_in(out)
         if not self._shown and out is not None:
+            former = ticket_in(out)
             shared = former is not None and ticket.addresses[0] in former.addresses
             self._standing_by = shared or self._storage.out_is_made_up
             if not self._standing_by:
                 return self._try_to_begin()
         if self.store is None:
             return None
-        foreign = not self._entrance.founder and (former is None or former.secret != ticket.secret)
-        if foreign and self.store.folder.metrics.exists():
-            raise RunError(f"{out} holds another run than the ticket's: choose another folder")
+        if not self._entrance.founder:
+            self.store.refuse_another_run(ticket)
         return self.store.begin(origin, steps, self._entrance.inquiry is not None)
 
     def start(self, host: Host, started: Started) -> None:
@@ -68,8 +66,7 @@ class Outputs:
         early, self._early = list(self._early or ()), None
         if self._history is not None:
             if store is not None:
-                self._history.steps += read_records(store.folder.metrics)
-                self._history.evaluations += read_records(store.folder.evaluations)
+                store.fill(self._history)
             self.reporter.add("the history", self._history)
         if store is not None:
             host.ledger.remember(store.past_events(), time.monotonic())
@@ -98,11 +95,8 @@ class Outputs:
             path = str(store.write_model(outcome.model, outcome.step)) if store else None
             self.emit(Finished(outcome.step, outcome.digest, path, mixed=not outcome.exact))
         elif store is not None:
-            store.wait()
-            if store.saved_step is not None:
-                note = f"a run in {store.folder.path} resumes after step {store.saved_step}"
-                self.emit(Log("INFO", note))
-            elif end.error is None and store.folder.metrics.exists():
+            saved = store.say_where_it_resumes()
+            if not saved and end.error is None and store.folder.metrics.exists():
                 self.reporter.warn("no worker gave its state in time, so there is no checkpoint")
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from instep.hosting.crew import Crew, Trade
 from instep.hosting.options import Options
 from instep.hosting.orders import refuse_in_worker
 from instep.hosting.store import ticket_in
-from instep.launch.signals import StopSignals
+from instep.launch.signals import LEAVE_SECONDS, StopSignals
 from instep.launch.source import Source
 from instep.net.link import Bell, wait
 from instep.net.peers import Dial, HangUp, Say
@@ -27,9 +27,7 @@ from instep.sync.control.setup import Setup, Task
 from instep.sync.entrance import Entrance
 from instep.sync.outputs import Outputs
 
-_LEAVE_SECONDS = 7.0  # How long a stop signal waits for a worker to hand over its state.
 _LOG_BYTES = 64_000  # A second, to the driver's host. This host's own log misses none.
-_TICKET_ADDRESSES = 16
 _TRADE = Trade("instep.sync.process", m.FromWorker, m.Applied)
 
 
@@ -108,7 +106,7 @@ class Run:
             now = time.monotonic()
             if self._signals.received and give_up_at is None:
                 inputs.append(a.Interrupted())
-                give_up_at = now + _LEAVE_SECONDS
+                give_up_at = now + LEAVE_SECONDS
             if self._logs:
                 inputs.append(a.Logged([self._logs.popleft() for _ in range(len(self._logs))]))
             if end := self._handle(inputs, now):
@@ -166,9 +164,7 @@ class Run:
 
     def _write_ticket(self) -> None:
         if (store := self._outputs.store) is not None:
-            membership = self._host.membership
-            addresses = (*membership.me.addresses, *reversed(membership.known))
-            store.write_ticket(Ticket(self._ticket.secret, addresses[:_TICKET_ADDRESSES]))
+            store.write_ticket(Ticket(self._ticket.secret, self._host.membership.ticket_addresses))
 
     def _log(self, log: Log) -> None:
         """From any thread."""
