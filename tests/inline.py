@@ -21,8 +21,8 @@ from instep.net.shared import SharedGroup
 from instep.plan import Spec
 from instep.state import snapshot
 from instep.state.weights import digest
-from instep.sync.control.tree import Forest, Node, cover
 from instep.sync.exchange import Seat, exchange
+from instep.tree import Forest, Node, cover
 
 CPU = torch.device("cpu")
 

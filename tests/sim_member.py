@@ -12,7 +12,7 @@ from instep.plan import Progress
 from instep.sync.control import messages as m
 from instep.sync.control.actions import Received
 from instep.sync.control.course import take_result
-from instep.sync.control.tree import Forest, Node
+from instep.tree import Forest, Node
 
 
 def pair(left, right):

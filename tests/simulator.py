@@ -16,7 +16,7 @@ from instep.sync.control import actions as a
 from instep.sync.control import messages as m
 from instep.sync.control.host import Host
 from instep.sync.control.setup import Setup
-from instep.sync.control.tree import fold
+from instep.tree import fold
 
 
 @dataclass

@@ -12,7 +12,7 @@ from simulator import World
 import instep
 from instep.sync.control.actions import Interrupted
 from instep.sync.control.saver import Saving
-from instep.sync.control.tree import Forest, Node, cover, fold
+from instep.tree import Forest, Node, cover, fold
 
 
 def shares(record):

@@ -35,7 +35,7 @@ def data_name(spec: Spec) -> str:
 
 class Batches:
     def __init__(self, job: Job, plan: Plan) -> None:
-        self._job, self._plan = job, plan
+        self._job, self.plan = job, plan
         # A forked loader has these classes at the same addresses. Naming them by address also
         # covers those that cannot be imported: a notebook's, or a function's own.
         self._classes = _all_classes()
@@ -50,8 +50,8 @@ class Batches:
 
     def make(self, spec: Spec, indices: list[int] | None = None) -> bytes:
         """The packed batch of `spec`, or of some of its samples."""
-        indices = self._plan.indices(spec) if indices is None else indices
-        seed_generators(self._plan.seed_for("data", spec), _CPU)
+        indices = self.plan.indices(spec) if indices is None else indices
+        seed_generators(self.plan.seed_for("data", spec), _CPU)
         data = getattr(self._job, data_name(spec))
         doing: str | int = "loading the batch"
         try:
@@ -76,7 +76,7 @@ class Batches:
         table = self._tables[spec.split]
         assert table is not None
         tensors, rows = table
-        indices = torch.tensor(self._plan.indices(spec))
+        indices = torch.tensor(self.plan.indices(spec))
         indices = indices if rows is None else rows[indices]
         return [t.index_select(0, indices).contiguous().to(device) for t in tensors]
 

@@ -2,8 +2,38 @@
 
 import traceback
 from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from instep.compute.batches import Batches, LoadError, data_name
+from instep.errors import describe
+from instep.plan import Spec
 
 _LISTED = 8
+
+
+def explain(error: Exception) -> str:
+    return str(error) if isinstance(error, LoadError) else describe(error)
+
+
+def trace_to_samples(
+    error: Exception,
+    spec: Spec,
+    batches: Batches,
+    device: torch.device,
+    try_out: Callable[[Any], None],
+) -> str:
+    """The explanation, after a line on the samples that fail. That takes some forward passes."""
+
+    def run(indices: list[int]) -> None:
+        if not isinstance(error, LoadError):  # Loading here could crash the worker.
+            try_out(batches.unpack(batches.make(spec, indices), device))
+
+    text = explain(error)
+    if isinstance(error, LoadError) and f"{data_name(spec)}[" in text:
+        return text
+    return f"{blame(data_name(spec), batches.plan.indices(spec), error, run)}\n{text}"
 
 
 def blame(name: str, indices: list[int], error: Exception, run: Callable[[list[int]], None]) -> str:

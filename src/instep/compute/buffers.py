@@ -189,8 +189,9 @@ class _Norms:
 
     def _read(self) -> tuple[Tensor, list[int]]:
         layers = self._layers.values()
-        statistics = [getattr(layer, key) for layer in layers for key in _STATISTICS[:2]]
-        counts = torch.stack([getattr(layer, _STATISTICS[2]) for layer in layers])
+        device = next(iter(layers)).running_mean.device  # type: ignore[union-attr]
+        statistics = [getattr(layer, key).to(device) for layer in layers for key in _STATISTICS[:2]]
+        counts = torch.stack([getattr(layer, _STATISTICS[2]).to(device) for layer in layers])
         return torch.cat(statistics).double(), counts.tolist()
 
 

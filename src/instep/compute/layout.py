@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from instep.compute.tally import Tally
 from instep.errors import JobError
@@ -27,8 +26,9 @@ def summing_dtype(dtype: torch.dtype) -> torch.dtype:
 class Layout:
     """Frozen parameters have no number, and sparse embeddings no place: neither is sent whole."""
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
-        optimized = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    def __init__(self, model: nn.Module, parameters: Iterable[Tensor]) -> None:
+        """`parameters` are the optimizer's."""
+        optimized = set(map(id, parameters))
         self._all = dict(model.named_parameters())
         if not optimized <= {id(p) for p in self._all.values()}:
             raise JobError("the optimizer holds parameters that are not the model's")

@@ -4,13 +4,13 @@ micro-batch can be done anywhere, or twice, and gives the same tally."""
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from instep.compute.buffers import Values
-from instep.compute.replica import Replica
+from instep.compute.buffers import Buffers, Values
+from instep.compute.layout import Layout
 from instep.compute.returns import (
     concatenate,
     read_loss,
@@ -24,10 +24,23 @@ from instep.compute.stopwatch import Stopwatch
 from instep.compute.tally import Rows, Tally
 from instep.errors import JobError
 from instep.events import Record, with_metrics
-from instep.job import BatchLoss
+from instep.job import BatchLoss, Job
 from instep.plan import Plan, Spec
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Subject(Protocol):
+    """What passes need of a replica. A trainer that has no optimizer has these too."""
+
+    job: Job
+    device: torch.device
+    model: nn.Module
+    layout: Layout
+    buffers: Buffers
+
+    @property
+    def loss_scale(self) -> float: ...
 
 
 @dataclass
@@ -41,7 +54,7 @@ class _Chain:
 
 class Passes:
     def __init__(
-        self, replica: Replica, plan: Plan, load: Callable[[Spec], Any], stopwatch: Stopwatch
+        self, replica: Subject, plan: Plan, load: Callable[[Spec], Any], stopwatch: Stopwatch
     ) -> None:
         self._replica, self._model, self._job = replica, replica.model, replica.job
         self._plan, self._load, self._timed = plan, load, stopwatch
@@ -104,7 +117,7 @@ class Passes:
     def evaluate(self, spec: Spec) -> Tally:
         """Rows hold two things here: a `BatchLoss`'s embeddings, then what `eval_metrics` needs."""
         tally = Tally()
-        with self._undone(), self._evaluating():
+        with self._undone(), evaluating(self._model):
             if isinstance(self._job.loss, BatchLoss):
                 embedded = self._forward(self._job.loss.embed, spec)
                 tally.rows.append(tensors_of(self._rows("embed", embedded, spec)))
@@ -115,7 +128,7 @@ class Passes:
         return tally
 
     def predict(self, spec: Spec) -> Tally:
-        with self._undone(), self._evaluating():
+        with self._undone(), evaluating(self._model):
             returned = self._forward(self._predictor, spec)
             return Tally(rows=[self._rows("predict", returned, spec)])
 
@@ -123,7 +136,7 @@ class Passes:
         """Only the forward pass, on some of a micro-batch's samples, to see whether it raises."""
         loss = self._job.loss
         function = loss.embed if isinstance(loss, BatchLoss) else loss
-        mode = self._evaluating() if spec.split == "eval" else nullcontext()
+        mode = evaluating(self._model) if spec.split == "eval" else nullcontext()
         self._seed("forward", spec)
         with self._undone(), mode, self._autocast():
             (self._predictor if predicting else function)(self._model, batch)
@@ -133,7 +146,7 @@ class Passes:
         whole_batch = isinstance(self._job.loss, BatchLoss)
         kinds = whole_batch + (self._job.eval_metrics is not None)
         metrics: dict[str, float] = {}
-        with self._undone(), self._evaluating():
+        with self._undone(), evaluating(self._model):
             self._seed("summary", Spec("eval", 0, 0))
             if self._job.eval_metrics:
                 predictions = _detached(concatenate(total.rows[kinds - 1 :: kinds]), "cpu")
@@ -229,16 +242,17 @@ class Passes:
                     "change parameters only in the optimizer"
                 )
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self._model.modules()]
-        self._model.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module, training in modes:
-                module.training = training
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def differentiate(mean: Tensor, factor: float) -> None:
@@ -258,7 +272,7 @@ def _detached(rows: Rows, device: torch.device | str) -> Rows:
     return with_tensors(rows, copies)
 
 
-def _call_model(model: torch.nn.Module, batch: Any) -> Any:
+def _call_model(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return model(**batch)
     return model(batch[0] if isinstance(batch, tuple | list) else batch)

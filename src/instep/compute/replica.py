@@ -47,13 +47,18 @@ def build_model(job: Job) -> nn.Module:
 
 
 class Replica:
-    def __init__(self, job: Job, device: torch.device) -> None:
+    def __init__(self, job: Job, device: torch.device, placed: bool = False) -> None:
+        """With `placed`, a model that put any part of itself on a GPU stays where it is."""
         self.job = job
         self.device = device
-        self.model = build_model(job).to(device)
+        self.model = build_model(job)
+        if not placed or all(parameter.is_cpu for parameter in self.model.parameters()):
+            self.model.to(device)
         self.start_over()
         self.scale = LossScale() if job.precision == "fp16" else None
-        self.layout = Layout(self.model, self.optimizer)
+        self.layout = Layout(
+            self.model, [p for g in self.optimizer.param_groups for p in g["params"]]
+        )
         self.buffers = Buffers(self.model, job.merge_buffer)
 
     def start_over(self) -> None:
@@ -76,12 +81,18 @@ class Replica:
 
     def update(self, total: Tally, samples: int) -> Record:
         """Take one step with the sum of all its micro-batches, which is used up."""
-        self.step += 1
-        seed_generators(derive_key(self.job.seed, "update", self.step), self.device)
+        gradients = self.mean_gradients(total, samples, self.loss_scale)
+        return self.descend(total, gradients, math.hypot(*norms_of(gradients)))
+
+    def mean_gradients(self, total: Tally, samples: int, loss_scale: float) -> dict[int, Tensor]:
         # Each gradient carries its micro-batch's `weight / samples`; a whole-batch loss's, none.
         share = 1.0 if isinstance(self.job.loss, BatchLoss) else total.weight / samples
-        gradients = _gradients(total, share * self.loss_scale)
-        norm = _norm(gradients)
+        return _gradients(total, share * loss_scale)
+
+    def descend(self, total: Tally, gradients: dict[int, Tensor], norm: float) -> Record:
+        """`norm` is that of the whole model's gradient, of which this replica may have a shard."""
+        self.step += 1
+        seed_generators(derive_key(self.job.seed, "update", self.step), self.device)
         loss = total.mean_loss()
         finite = math.isfinite(norm) and math.isfinite(loss)
         record = {
@@ -140,9 +151,9 @@ def _elements(gradient: Tensor) -> Tensor:
     return gradient.values() if gradient.is_sparse else gradient
 
 
-def _norm(gradients: dict[int, Tensor]) -> float:
+def norms_of(gradients: dict[int, Tensor]) -> list[float]:
     norms = [torch.linalg.vector_norm(_elements(g)).double() for g in gradients.values()]
-    return math.hypot(*torch.stack(norms).tolist()) if norms else 0.0
+    return torch.stack([norm.to(norms[0].device) for norm in norms]).tolist() if norms else []
 
 
 def _schedule(scheduler: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import msgspec
 from instep.errors import InstepError, JobError, RunError
 from instep.events import Log
 from instep.hosting import messages as m
-from instep.hosting.news import Arrived, Deserted, Dismiss, Lost, News, Received
+from instep.hosting.news import SERVER, TRAINER, Arrived, Deserted, Dismiss, Lost, News, Received
 from instep.hosting.options import Options
 from instep.hosting.orders import Orders
 from instep.launch.cluster import Rank
@@ -35,7 +35,7 @@ class Trade(NamedTuple):
 
     module: str  # With their `main`.
     messages: Any  # All that they may say.
-    work: type[Message]  # The one that shows a step.
+    work: Any  # Those of them that show a step.
 
 
 class Site(NamedTuple):
@@ -44,10 +44,14 @@ class Site(NamedTuple):
     timeout: float
     rank: Rank | None = None
     trusted_route: str | None = None
+    servers: int = 0  # Workers of that role, besides those that train.
+    servers_on_gpus: bool = False
+    brief: Any = None  # What the strategy's workers must know before they load the job.
 
 
 @dataclass
 class _Seat:
+    role: str
     gpu: int | None
     restarts: int
     admitted_at: float | None = None
@@ -70,8 +74,8 @@ class Crew:
         self._work = trade.work
         self._exits: deque[Exited] = deque()
         self._seats: dict[str, _Seat] = {}
-        self._started = 0
-        self._hello: m.Hello | None = None
+        self._started: Counter[str] = Counter()
+        self._hellos: dict[str, m.Hello] = {}  # The first of each role.
         self._assembled = False
         self._route, threads, workers = site.trusted_route, site.threads, options.workers
         self._pool: Pool | RayPool
@@ -92,8 +96,11 @@ class Crew:
         self.send = self._hub.send
 
     def start(self) -> None:
-        for gpu in self._places():
-            self._start(gpu, restarts=0)
+        for role, gpu in self._places():
+            self._start(role, gpu, restarts=0)
+
+    def count(self, role: str) -> int:
+        return sum(seat.role == role for seat in self._seats.values())
 
     def assemble(self, check: Callable[[], object]) -> tuple[m.Hello, list[str]]:
         """Wait until each worker has loaded the job or died. `check` may raise to stop the wait."""
@@ -102,10 +109,12 @@ class Crew:
             for event in self.take(wait(self.sources, 0.1)):
                 if isinstance(event, Received) and isinstance(event.message, m.Fatal):
                     raise m.error_of(event.message)
-        if not self._seats or self._hello is None:
-            raise RunError("every worker died while it loaded the job")
+        for role in self._started:
+            if not self.count(role):
+                kind = "server" if role == SERVER else "worker"
+                raise RunError(f"every {kind} died while it loaded the job")
         self._assembled = True
-        return self._hello, list(self._seats)
+        return self._hellos.get(SERVER) or self._hellos[TRAINER], list(self._seats)
 
     def take(self, ready: Container[Any]) -> list[News]:
         self._bell.clear(ready)
@@ -128,8 +137,9 @@ class Crew:
                 inputs.append(Arrived([name]))
         while self._exits:
             exited = self._exits.popleft()
+            role = self._seats[exited.name].role
             self._replace(exited)
-            inputs += [Lost(exited.name), *([] if self._seats else [Deserted()])]
+            inputs += [Lost(exited.name), *([] if self.count(role) else [Deserted(role)])]
         return inputs
 
     def dismiss(self, dismissal: Dismiss) -> None:
@@ -153,20 +163,30 @@ class Crew:
             self._pool.close()
             self._hub.close()
 
-    def _places(self) -> list[int | None]:
-        """Each worker's GPU."""
+    def _places(self) -> list[tuple[str, int | None]]:
+        """Each worker's role and GPU."""
+        site, workers = self._site, self._workers
         if isinstance(self._pool, RayPool):
-            return self._pool.seats(self._workers)
-        gpus, rank, threads = count_gpus(), self._site.rank, self._site.threads
-        if rank is not None:
-            return rank.seats(gpus, threads, self._workers)
-        count = self._workers or gpus or max(count_cores() // threads, 1)
-        return [place % gpus if gpus else None for place in range(count)]
+            places = self._pool.seats(None if workers is None else workers + site.servers)
+            if workers is None and len(places) <= site.servers:
+                places = self._pool.seats(site.servers + 1)
+            of_servers, of_trainers = places[: site.servers], places[site.servers :]
+        else:
+            gpus = count_gpus()
+            of_servers = [place % gpus if gpus else None for place in range(site.servers)]
+            if site.rank is not None and workers != 0:
+                of_trainers = site.rank.seats(gpus, site.threads, workers)
+            else:
+                usual = gpus or max(count_cores() // site.threads, 1)
+                count = usual if workers is None else workers
+                of_trainers = [place % gpus if gpus else None for place in range(count)]
+        servers = [(SERVER, gpu if site.servers_on_gpus else None) for gpu in of_servers]
+        return servers + [(TRAINER, gpu) for gpu in of_trainers]
 
-    def _start(self, gpu: int | None, restarts: int) -> str:
+    def _start(self, role: str, gpu: int | None, restarts: int) -> str:
         # Never used again, so no message can be taken for another's.
-        name = f"{self._site.prefix}w{self._started}"
-        self._started += 1
+        name = f"{self._site.prefix}{role}{self._started[role]}"
+        self._started[role] += 1
         orders = Orders(
             name,
             self._hub.address,
@@ -175,9 +195,10 @@ class Crew:
             self._site.threads,
             self._source,
             self._route,
+            self._site.brief,
         )
         self._pool.start(name, msgspec.to_builtins(orders))
-        self._seats[name] = _Seat(gpu, restarts)
+        self._seats[name] = _Seat(role, gpu, restarts)
         return name
 
     def _admit(self, name: str, seat: _Seat, message: Message) -> bool:
@@ -187,8 +208,7 @@ class Crew:
                 raise m.error_of(message)
             if not isinstance(message, m.Hello):
                 return False
-            self._hello = self._hello or message
-            _check_alike(self._hello, message)
+            _check_alike(self._hellos.setdefault(seat.role, message), message)
         except InstepError as error:
             if not self._assembled:
                 raise
@@ -206,7 +226,7 @@ class Crew:
             lived = time.monotonic() - seat.admitted_at if seat.admitted_at else 0.0
             restarts = 0 if seat.worked and lived >= _SHORT_LIFE else seat.restarts
             if restarts < _MOST_RESTARTS:
-                news += f"; {self._start(seat.gpu, restarts + 1)} starts in its place"
+                news += f"; {self._start(seat.role, seat.gpu, restarts + 1)} starts in its place"
             else:
                 news += f"; its place is given up after {restarts} restarts"
         self._log(Log("WARNING", news))

@@ -1,9 +1,21 @@
-"""What a host learns of its workers, how it ends one, and what a run ends with."""
+"""What a host's logic is told, and what it asks for in return, under any strategy."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from instep.errors import InstepError
+from instep.events import Log
 from instep.net.message import Message
+from instep.net.peers import Closed, Heard
+from instep.plan import Progress
+
+Pieces = Sequence[bytes | memoryview]
+
+TRAINER, SERVER = "w", "s"  # A worker's role is the letter before the number that ends its name.
+
+
+def role_of(name: str) -> str:
+    return name.rstrip("0123456789")[-1]
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,33 @@ class Lost:
 
 @dataclass(frozen=True)
 class Deserted:
-    """The host has no worker left, and will start none."""
+    """The host has no worker of this role left, and will start none."""
+
+    role: str = TRAINER
+
+
+@dataclass(frozen=True)
+class Logged:
+    """By the host's own workers."""
+
+    records: list[Log]
+
+
+@dataclass(frozen=True)
+class Interrupted:
+    """The user wants this host to leave now, with a checkpoint."""
+
+
+@dataclass(frozen=True)
+class Send:
+    members: Sequence[str]
+    message: Message
+
+
+@dataclass(frozen=True)
+class Save:
+    progress: Progress
+    snapshot: Pieces
 
 
 @dataclass(frozen=True)
@@ -45,7 +83,16 @@ class Outcome:
     step: int
     digest: str
     exact: bool
-    model: Sequence[bytes | memoryview]
+    model: Pieces
+
+
+@dataclass(frozen=True)
+class End:
+    """With neither an outcome nor an error, the run only evaluated, or was interrupted."""
+
+    outcome: Outcome | None = None
+    error: InstepError | None = None
 
 
 News = Arrived | Received | Lost | Deserted
+Input = News | Logged | Heard | Closed | Interrupted

@@ -1,6 +1,7 @@
 """What a worker process is told when it starts."""
 
 import os
+from typing import Any
 
 import msgspec
 
@@ -18,6 +19,7 @@ class Orders(msgspec.Struct, frozen=True):
     threads: int
     source: Source
     trusted_route: str | None  # Gloo and NCCL may use the interface that leads to this address.
+    brief: Any = None
 
 
 def refuse_in_worker() -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import msgspec
 import torch
+from torch import nn
 
 from instep.compute.batches import Batches
 from instep.compute.loader import Loader
@@ -19,8 +20,9 @@ from instep.compute.seeding import seed_construction
 from instep.errors import RunError, describe
 from instep.events import sendable
 from instep.hosting import messages as m
+from instep.hosting.news import TRAINER, role_of
 from instep.hosting.orders import IN_WORKER, Orders
-from instep.job import BatchLoss, plan_of
+from instep.job import BatchLoss, Job, plan_of
 from instep.launch.cluster import LAUNCHER_VARIABLES
 from instep.launch.machine import processor_name
 from instep.net.addresses import address_towards, interface_of, machine_name
@@ -34,11 +36,44 @@ _LOGS_EVERY = 0.2  # Seconds.
 
 
 class Loaded(NamedTuple):
-    name: str
-    replica: Replica
+    orders: Orders
+    job: Job
+    plan: Plan
+    device: torch.device
     batches: Batches
     loader: Loader
-    hello: m.Hello
+
+    def replicate(self, placed: bool = False) -> tuple[Replica, m.Hello]:
+        replica = Replica(self.job, self.device, placed)
+        weights.check_storable(replica.model)
+        gc.freeze()
+        facts = self._facts(replica.model)
+        identity = facts.identity | {
+            "optimizer": type(replica.optimizer).__name__,
+            "optimizer group": {str(n): group for n, group in enumerate(replica.settings)},
+            "scheduler": type(replica.scheduler).__name__ if self.job.scheduler else None,
+        }
+        facts = msgspec.structs.replace(
+            facts,
+            identity=identity,
+            gradient_bytes=replica.layout.nbytes,
+            schedule=replica.schedule,
+        )
+        return replica, m.Hello(facts, _profile(self.orders), weights.digest(replica.model))
+
+    def hello(self, model: nn.Module | None) -> m.Hello:
+        """Of a worker that builds no optimizer, and perhaps no model."""
+        return m.Hello(self._facts(model), _profile(self.orders), digest="")
+
+    def _facts(self, model: nn.Module | None) -> m.Facts:
+        return m.Facts(
+            plan=self.plan,
+            two_passes=isinstance(self.job.loss, BatchLoss),
+            early_stopping=self.job.early_stopping,
+            identity=_identity(self.job, self.plan, model),
+            parameters=0 if model is None else sum(p.numel() for p in model.parameters()),
+            gradient_bytes=0,
+        )
 
 
 def serve(
@@ -85,12 +120,9 @@ def _load(orders: Orders, capture: Capture, plan_for: Callable[[Plan, str], Plan
     plan = plan_of(job)
     gc.freeze()  # Collections skip what exists now, and so leave the loaders' pages shared.
     batches = Batches(job, plan_for(plan, orders.name))
-    loader = Loader(batches, job.loaders, device, capture.take, capture.add)
-    replica = Replica(job, device)
-    weights.check_storable(replica.model)
-    gc.freeze()
-    hello = m.Hello(_facts(replica, plan), _profile(orders), weights.digest(replica.model))
-    return Loaded(orders.name, replica, batches, loader, hello)
+    loaders = job.loaders if role_of(orders.name) == TRAINER else 0
+    loader = Loader(batches, loaders, device, capture.take, capture.add)
+    return Loaded(orders, job, plan, device, batches, loader)
 
 
 def _make_repeatable(device: torch.device, threads: int) -> None:
@@ -114,9 +146,8 @@ def _profile(orders: Orders) -> m.Profile:
     )
 
 
-def _facts(replica: Replica, plan: Plan) -> m.Facts:
-    job, parameters = replica.job, dict(replica.model.named_parameters())
-    identity = {
+def _identity(job: Job, plan: Plan, model: nn.Module | None) -> dict[str, Any]:
+    identity: dict[str, Any] = {
         "len(data)": plan.samples,
         "batch_size": plan.batch_size,
         "micro_batch_size": plan.micro_batch_size,
@@ -124,24 +155,16 @@ def _facts(replica: Replica, plan: Plan) -> m.Facts:
         "shuffle": plan.shuffle,
         "precision": job.precision,
         "clip_grad_norm": job.clip_grad_norm,
-        "parameter": {
-            name: f"{p.dtype} {list(p.shape)}{'' if p.requires_grad else ' frozen'}"
-            for name, p in parameters.items()
-        },
-        "buffer": {name: f"{b.dtype} {list(b.shape)}" for name, b in replica.model.named_buffers()},
-        "optimizer": type(replica.optimizer).__name__,
-        "optimizer group": {str(n): group for n, group in enumerate(replica.settings)},
-        "scheduler": type(replica.scheduler).__name__ if job.scheduler else None,
     }
-    return m.Facts(
-        plan=plan,
-        two_passes=isinstance(job.loss, BatchLoss),
-        early_stopping=job.early_stopping,
-        identity=identity,
-        parameters=sum(p.numel() for p in parameters.values()),
-        gradient_bytes=replica.layout.nbytes,
-        schedule=replica.schedule,
-    )
+    if model is not None:
+        identity["parameter"] = {
+            name: f"{p.dtype} {list(p.shape)}{'' if p.requires_grad else ' frozen'}"
+            for name, p in model.named_parameters()
+        }
+        identity["buffer"] = {
+            name: f"{b.dtype} {list(b.shape)}" for name, b in model.named_buffers()
+        }
+    return identity
 
 
 class Line:

@@ -13,6 +13,7 @@ import torch
 
 from instep.compute.batches import LoadError
 from instep.compute.passes import AUTOCAST, Passes, differentiate
+from instep.compute.replica import Replica
 from instep.compute.returns import read_loss
 from instep.compute.seeding import seed_generators
 from instep.compute.stopwatch import Stopwatch
@@ -49,11 +50,12 @@ class _Founder(Peer):
 
 
 def _work(loaded: Loaded, line: Line) -> None:
-    job = loaded.replica.job
+    job = loaded.job
     if isinstance(job.loss, BatchLoss) or job.early_stopping or job.merge_buffer:
         raise JobError("a swarm runs no job with a BatchLoss, early_stopping or merge_buffer")
     inbox: SimpleQueue[Any] = SimpleQueue()
-    line.greet(loaded.hello, inbox.put)
+    replica, hello = loaded.replicate()
+    line.greet(hello, inbox.put)
     if isinstance(enter := inbox.get(), Stop):
         return
     with (_Founder if enter.may_begin else Peer)(
@@ -63,15 +65,16 @@ def _work(loaded: Loaded, line: Line) -> None:
         outbound_only=enter.outbound_only,
         timeout=enter.timeout,
     ) as peer:
-        Worker(loaded, peer, enter, line).run(inbox)
+        Worker(loaded, replica, peer, enter, line).run(inbox)
 
 
 class Worker:
-    def __init__(self, loaded: Loaded, peer: Peer, enter: o.Enter, line: Line) -> None:
-        self._replica, self._loader, self._send = loaded.replica, loaded.loader, line.send
-        replica, job = self._replica, loaded.replica.job
-        self._plan, self._stopwatch = loaded.hello.facts.plan, Stopwatch(replica.device)
-        self._own_plan = own_plan(self._plan, loaded.name)
+    def __init__(
+        self, loaded: Loaded, replica: Replica, peer: Peer, enter: o.Enter, line: Line
+    ) -> None:
+        self._replica, self._loader, self._send, job = replica, loaded.loader, line.send, loaded.job
+        self._plan, self._stopwatch = loaded.plan, Stopwatch(replica.device)
+        self._own_plan = own_plan(self._plan, loaded.orders.name)
         stored = snapshot.restore(replica, b"".join(enter.pieces)) if enter.pieces else None
         enter.pieces.clear()
         peer._node.extras = {"steps": self._plan.steps, "threads": torch.get_num_threads()}

@@ -14,8 +14,8 @@ from instep.compute.tally import Tally
 from instep.net.message import Message
 from instep.plan import Plan
 from instep.sync.control import messages as m
-from instep.sync.control.tree import Forest, Node
 from instep.sync.exchanger import Exchanger, Total
+from instep.tree import Forest, Node
 
 _LOOK_AHEAD = 256
 

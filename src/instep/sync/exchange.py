@@ -16,7 +16,7 @@ from instep.compute.layout import ALIGNMENT, Layout
 from instep.compute.tally import Tally
 from instep.net.group import Swapper
 from instep.state import codec
-from instep.sync.control.tree import Node, fold
+from instep.tree import Node, fold
 
 _SMALLEST_SLICE = 16_384  # Elements. Below this, one more message costs more than it saves.
 

@@ -15,8 +15,8 @@ from instep.net.group import CollectiveGroup, Group, LinkGroup, Rendezvous, Swap
 from instep.net.message import Message
 from instep.net.shared import SharedGroup
 from instep.sync.control.messages import Broken, Publish, Regroup, Round, Tensors
-from instep.sync.control.tree import Node
 from instep.sync.exchange import Seat, exchange
+from instep.tree import Node
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ def main(raw_orders: Any) -> NoReturn:
 
 
 def _work(loaded: Loaded, line: Line) -> None:
-    name, replica, batches, loader, hello = loaded
-    desk = Desk(name, hello.facts.plan, replica.layout, replica.device, line.send)
+    replica, hello = loaded.replicate()
+    desk = Desk(loaded.orders.name, loaded.plan, replica.layout, replica.device, line.send)
     line.greet(hello, desk.receive)
-    Worker(replica, hello, batches, loader, desk, line.send).run()
+    Worker(replica, hello, loaded.batches, loaded.loader, desk, line.send).run()

@@ -1,20 +1,21 @@
 """A member's computing thread: micro-batches in, updates applied, state handed out."""
 
 import copy
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import safetensors.torch
 
-from instep.compute.batches import Batches, LoadError, data_name
-from instep.compute.blame import blame
+from instep.compute.batches import Batches
+from instep.compute.blame import explain, trace_to_samples
 from instep.compute.loader import Loader
 from instep.compute.passes import Passes
 from instep.compute.replica import Replica
 from instep.compute.stopwatch import Stopwatch
 from instep.compute.tally import Tally
-from instep.errors import InstepError, describe
+from instep.errors import InstepError
 from instep.events import Record, sendable
 from instep.net.message import Message
 from instep.plan import Progress, Spec
@@ -134,17 +135,10 @@ class Worker:
 
     def _explain(self, piece: Piece, error: Exception) -> str:
         spec, predicting = piece.round.spec(piece.number), piece.round.kind is m.Kind.PREDICT
-
-        def run(indices: list[int]) -> None:
-            if isinstance(error, LoadError):
-                return  # Its message has the sample, and loading here could crash the worker.
-            batch = self._batches.unpack(self._batches.make(spec, indices), self._replica.device)
-            self._passes.try_out(spec, batch, predicting)
-
-        text = str(error) if isinstance(error, LoadError) else describe(error)
-        if not piece.last_try or (isinstance(error, LoadError) and f"{data_name(spec)}[" in text):
-            return text
-        return f"{blame(data_name(spec), self._plan.indices(spec), error, run)}\n{text}"
+        if not piece.last_try:
+            return explain(error)
+        try_out = functools.partial(self._passes.try_out, spec, predicting=predicting)
+        return trace_to_samples(error, spec, self._batches, self._replica.device, try_out)
 
     def _standing(self) -> m.Standing:
         return m.Standing(self._profile, copy.copy(self._progress), self._lineage)

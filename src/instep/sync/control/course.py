@@ -1,15 +1,13 @@
 """Which round comes next: steps, evaluations, alignments, and the reasons to stop."""
 
-import math
 from collections.abc import Callable
 
-from instep.errors import JobError, TaintedError
-from instep.events import Log, Record, user_metrics
+from instep.events import Log, Record
+from instep.hosting import verdicts
 from instep.plan import Progress
 from instep.sync.control.messages import Facts, Kind, Round
 from instep.sync.control.setup import Setup
 
-_MOST_DIVERGED = 10  # Steps in a row.
 _CALM_STEPS = 4  # Without a moved buffer, before micro-batches are trusted to run unchained again.
 _MOST_UNALIGNED = 32  # Steps. The gap doubles up to this while mixed hardware is found to agree.
 
@@ -36,10 +34,10 @@ class Course:
             return None if evaluated else Kind(self.task)
         if self._embedded:
             return Kind.BACKPROPAGATE
-        last = step >= self.plan.steps or self._out_of_patience()
+        last = verdicts.is_over(self.progress, self._facts)
         if self.progress.mixed and step >= self._aligned_at + (1 if last else self._align_gap):
             return Kind.ALIGN
-        if self.plan.eval_samples and not evaluated and (last or _is_scheduled(self._facts, step)):
+        if verdicts.evaluation_is_due(self.progress, self._facts):
             return Kind.EVALUATE
         if last:
             return None
@@ -81,72 +79,17 @@ class Course:
     def observe(self, round_: Round, record: Record) -> None:
         """Take a committed round's result."""
         take_result(self.progress, self._facts, round_, record)
-        if round_.trains:
-            self._watch_numbers(round_.step, record)
-            return
-        self.awaits_result = False
-        rule, progress = self._facts.early_stopping, self.progress
-        if rule is None or not _is_scheduled(self._facts, round_.step):
-            return
-        if rule.metric not in (metrics := _metrics(record)):
-            raise JobError(
-                f"early stopping watches {rule.metric!r}, but evaluation gives {', '.join(metrics)}"
-            )
-        if self._out_of_patience():
-            note = f"{rule.metric} has not improved in {progress.since_best} evaluations"
-            self._log(Log("INFO", f"stopping early at step {progress.step}: {note}"))
-
-    def _out_of_patience(self) -> bool:
-        rule = self._facts.early_stopping
-        return rule is not None and self.progress.since_best >= rule.patience
-
-    def _watch_numbers(self, step: int, record: Record) -> None:
-        if (what := _divergence(record)) is None:
-            return
-        if self.progress.diverged >= min(_MOST_DIVERGED, self.plan.steps):
-            raise TaintedError(
-                f"{what} at step {step}, and {self.progress.diverged} steps in a row were not "
-                "finite: check the data, the loss and the learning rate"
-            )
-        if self.progress.diverged == 1:
-            self._log(
-                Log("WARNING", f"{what} at step {step}: steps that are not finite are skipped")
-            )
+        if not round_.trains:
+            self.awaits_result = False
+        judge = verdicts.judge_step if round_.trains else verdicts.judge_evaluation
+        if note := judge(self.progress, self._facts, round_.step, record):
+            self._log(note)
 
 
 def take_result(progress: Progress, facts: Facts, round_: Round, record: Record) -> None:
     """Every member does this too, so that any of them can tell a new driver where the run is."""
     if round_.trains:
         progress.step = max(progress.step, round_.step)
-        if _divergence(record):
-            progress.diverged += 1
-        elif record["weight"] and math.isfinite(record["grad_norm"]):
-            progress.diverged = 0
-        return
-    progress.evaluated, rule = round_.step, facts.early_stopping
-    # An evaluation that is only there because the run ends must not sway a longer run.
-    if rule is None or not _is_scheduled(facts, round_.step):
-        return
-    value, sign = _metrics(record).get(rule.metric, math.nan), 1 if rule.mode == "max" else -1
-    gain = math.inf if progress.best is None else sign * (value - progress.best)
-    if math.isfinite(value) and gain > rule.min_delta:
-        progress.best, progress.since_best = value, 0
+        verdicts.count_step(progress, record)
     else:
-        progress.since_best += 1
-
-
-def _divergence(record: Record) -> str | None:
-    if not math.isfinite(record["loss"]):
-        return f"the loss is {record['loss']}"
-    # An overflow is how fp16 finds its loss scale.
-    if math.isfinite(record["grad_norm"]) or record.get("loss_scale", 0) > 1:
-        return None
-    return f"the gradient's norm is {record['grad_norm']}"
-
-
-def _is_scheduled(facts: Facts, step: int) -> bool:
-    return step > 0 and facts.plan.eval_every is not None and step % facts.plan.eval_every == 0
-
-
-def _metrics(record: Record) -> dict[str, float]:
-    return {"loss": record["loss"], **user_metrics(record)}
+        verdicts.count_evaluation(progress, facts, round_.step, record)

@@ -11,10 +11,10 @@ from itertools import islice
 
 from instep.errors import RunError
 from instep.events import Log
+from instep.hosting.speeds import Speeds, share_out
 from instep.sync.control.actions import Action, Send
 from instep.sync.control.messages import Deal, Failed, Kind, Recall, Round
 from instep.sync.control.roster import Roster
-from instep.sync.control.speeds import Speeds, share_out
 
 TRIES, _MOST_TRIES = 3, 9  # The latter while some host has not had one.
 _SLACK = 0.1  # Seconds that a micro-batch may run beyond twice its usual time, and not be late.

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from instep.events import Log
+from instep.hosting.speeds import Speeds
 from instep.sync.control import messages as m
 from instep.sync.control.actions import Action, End, Send
 from instep.sync.control.course import Course
@@ -19,9 +20,8 @@ from instep.sync.control.journal import Journal
 from instep.sync.control.keeper import Keeper
 from instep.sync.control.roster import Member, Roster
 from instep.sync.control.setup import Setup
-from instep.sync.control.speeds import Speeds
-from instep.sync.control.tree import Node, cover
 from instep.sync.control.watch import Watch
+from instep.tree import Node, cover
 
 _MOST_STRIKES = 5
 _REMEMBERED_RATES = 1024

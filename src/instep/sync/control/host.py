@@ -13,6 +13,7 @@ import msgspec
 
 from instep.errors import InstepError, JobError, RunError, TaintedError
 from instep.events import Evaluated, Log, Stepped
+from instep.hosting.ledger import Ledger
 from instep.hosting.messages import error_of
 from instep.net.membership import Membership
 from instep.net.message import Message
@@ -22,7 +23,6 @@ from instep.sync.control import actions as a
 from instep.sync.control import messages as m
 from instep.sync.control.household import Household
 from instep.sync.control.journal import event_for
-from instep.sync.control.ledger import Ledger
 from instep.sync.control.office import Office
 from instep.sync.control.parting import Parting
 from instep.sync.control.saver import Saver

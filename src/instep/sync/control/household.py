@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from instep.hosting.ledger import Ledger
 from instep.net.message import Message
 from instep.sync.control import messages as m
 from instep.sync.control.actions import Action, Dismiss, Send
-from instep.sync.control.ledger import Ledger
 
 _STUCK_TIMEOUTS = 20  # For which a worker that the run has left behind may yet come round.
 

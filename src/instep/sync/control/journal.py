@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from instep.events import PHASES, Evaluated, Event, Record, Stepped
 from instep.plan import Plan
 from instep.sync.control.messages import Applied, Round
-from instep.sync.control.tree import Node
+from instep.tree import Node
 
 
 @dataclass

@@ -15,6 +15,8 @@ from typing import Any, Literal
 import msgspec
 
 from instep.events import Record
+from instep.hosting.ledger import Entry as Entry
+from instep.hosting.ledger import Records as Records
 from instep.hosting.messages import Facts as Facts
 from instep.hosting.messages import Fatal as Fatal
 from instep.hosting.messages import Goodbye as Goodbye
@@ -26,7 +28,7 @@ from instep.hosting.messages import Stop as Stop
 from instep.net.message import Message, Parcel
 from instep.net.peers import Peer
 from instep.plan import Plan, Progress, Spec, Split
-from instep.sync.control.tree import Node
+from instep.tree import Node
 
 Transport = Literal["gloo", "nccl", "link"]
 
@@ -299,17 +301,6 @@ class Relay(Parcel, frozen=True):
         if not isinstance(self.message, Parcel):
             return self.message
         return msgspec.structs.replace(self.message, pieces=self.pieces)
-
-
-class Entry(msgspec.Struct, frozen=True, array_like=True):
-    evaluation: bool
-    step: int
-    age: float  # Seconds. No host reads another's clock.
-    record: bytes
-
-
-class Records(Message, frozen=True):
-    entries: list[Entry]
 
 
 class Over(Parcel, frozen=True):

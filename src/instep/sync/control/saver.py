@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from instep.events import Log
+from instep.hosting.ledger import Ledger
 from instep.sync.control.actions import Action, Save, Send
 from instep.sync.control.household import Household
-from instep.sync.control.ledger import Ledger
 from instep.sync.control.messages import CheckpointTaken, TakeCheckpoint
 
 

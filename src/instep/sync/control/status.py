@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from instep.hosting.ledger import Ledger
 from instep.net.membership import Membership
-from instep.sync.control.ledger import Ledger
 from instep.sync.control.office import Office
 from instep.sync.control.setup import HERE, Setup
 

@@ -6,8 +6,12 @@ The others *stand by*, and take over both if they come to lead.
 
 import time
 from collections import deque
+from collections.abc import Callable
 
 from instep.events import Event, Finished, Started
+from instep.hosting.entrance import Entrance
+from instep.hosting.ledger import Ledger, event_of
+from instep.hosting.news import End
 from instep.hosting.options import Storage
 from instep.hosting.store import Store, ticket_in
 from instep.net.ticket import Ticket
@@ -16,19 +20,20 @@ from instep.report.reporter import Reporter
 from instep.report.terminal import terminal
 from instep.state.checkpoints import Checkpoint, Origin
 from instep.state.folder import FolderInUseError
-from instep.sync.control.actions import End
-from instep.sync.control.host import Host
-from instep.sync.control.ledger import event_of
-from instep.sync.control.saver import Saving
-from instep.sync.entrance import Entrance
 
 _RETRY_SECONDS = 0.5
 
 
 class Outputs:
     def __init__(
-        self, storage: Storage, entrance: Entrance, training: bool, history: History | None
+        self,
+        storage: Storage,
+        entrance: Entrance,
+        training: bool,
+        history: History | None,
+        on_storing: Callable[[], None],
     ) -> None:
+        self._on_storing = on_storing
         self._storage, self._entrance, self._history = storage, entrance, history
         self.reporter = Reporter()
         self.store: Store | None = None
@@ -61,7 +66,7 @@ class Outputs:
             self.store.refuse_another_run(ticket)
         return self.store.begin(origin, steps, self._entrance.inquiry is not None)
 
-    def start(self, host: Host, started: Started) -> None:
+    def start(self, ledger: Ledger, started: Started) -> None:
         self._started, store = started, self.store
         early, self._early = list(self._early or ()), None
         if self._history is not None:
@@ -69,12 +74,12 @@ class Outputs:
                 store.fill(self._history)
             self.reporter.add("the history", self._history)
         if store is not None:
-            host.ledger.remember(store.past_events(), time.monotonic())
-            self._use_store(host, early)
+            ledger.remember(store.past_events(), time.monotonic())
+            self._use_store(early)
         self.reporter.open()
         self.emit(started)
 
-    def take_over(self, host: Host, now: float) -> None:
+    def take_over(self, ledger: Ledger, now: float) -> None:
         """For a host that leads. The former writer may take a moment to let go of the folder."""
         if not self._shown:
             self._shown = True
@@ -85,8 +90,8 @@ class Outputs:
             checkpoint = self._try_to_begin()
             if self.store is not None:
                 mark = checkpoint.progress.mark if checkpoint else (0, -1)
-                missing = map(event_of, host.ledger.since(mark, now))
-                self._use_store(host, [self._started, *missing])
+                missing = map(event_of, ledger.since(mark, now))
+                self._use_store([self._started, *missing])
                 self.reporter.open()
 
     def conclude(self, end: End) -> None:
@@ -118,7 +123,7 @@ class Outputs:
             self.store, self._standing_by = None, True
             return None
 
-    def _use_store(self, host: Host, first: list[Event]) -> None:
+    def _use_store(self, first: list[Event]) -> None:
         assert self.store is not None
         self.store.add_sinks(first)
-        host.saver.saving = Saving(self._storage.checkpoint_seconds, self._storage.checkpoint_every)
+        self._on_storing()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 from instep.errors import JobError
 from instep.hosting.crew import Site
@@ -13,7 +14,6 @@ from instep.net.inquiry import Inquiry
 from instep.net.network import Network
 from instep.net.peers import Peer
 from instep.net.ticket import Ticket, parse_ticket
-from instep.sync.control.messages import BetweenHosts
 
 
 class Entrance:
@@ -26,29 +26,30 @@ class Entrance:
         self._ticket = reach.ticket
         self.rank = find_rank(os.environ) if training and not (reach.ticket or reach.ray) else None
         self.founder = reach.ticket is None and (self.rank is None or self.rank.rank == 0)
+        self.hosts = self.rank.size if self.rank and self.founder else 1  # To wait for at first.
         self.name = addresses.host_name()
         self.threads, self.timeout = options.threads or 1, options.timeout or DEFAULT_TIMEOUT
-        self._bind = (self.rank.address() if self.rank else addresses.LOOPBACK, 0)
+        self.bind = (self.rank.address() if self.rank else addresses.LOOPBACK, 0)
         self.inquiry: Inquiry | None = None
         if reach.ticket is not None:
             self.inquiry = Inquiry(reach.ticket, coming=True, check=check)
             cleanup.callback(self.arrived)
             self.threads = options.threads or self.inquiry.about["threads"]
             self.timeout = options.timeout or self.inquiry.about["timeout"]
-            self._bind = (addresses.address_towards(self.inquiry.address.partition(":")[0]), 0)
+            self.bind = (addresses.address_towards(self.inquiry.address.partition(":")[0]), 0)
         if reach.listen is not None:
             if self.rank is not None and self.rank.size > 1:
-                self._bind = self._bind_of_rank(reach.listen)
+                self.bind = self._bind_of_rank(reach.listen)
             else:
-                self._bind = addresses.resolve("listen", reach.listen)
-            addresses.check_free(*self._bind)
+                self.bind = addresses.resolve("listen", reach.listen)
+            addresses.check_free(*self.bind)
         self._advertised = (
             addresses.resolve("advertise", reach.advertise) if reach.advertise else None
         )
         wanted = options.storage.out or self.rank or reach.ticket
-        self._listens = training and bool(wanted) and not reach.outbound_only
+        self.listens = training and bool(wanted) and not reach.outbound_only
         trusting = reach.trust_network or self.rank is not None
-        route = addresses.own_addresses(self._bind[0])[0] if trusting else None
+        route = addresses.own_addresses(self.bind[0])[0] if trusting else None
         prefix = "" if self.founder else f"{self.name}."
         self.site = Site(prefix, self.threads, self.timeout, self.rank, route)
 
@@ -59,13 +60,13 @@ class Entrance:
         self._ticket = self._ticket or former or Ticket()
         return self._ticket
 
-    def open(self, ticket: Ticket) -> tuple[Network, Peer]:
-        network = Network(ticket.secret, BetweenHosts, self.timeout)
+    def open(self, ticket: Ticket, incoming: Any) -> tuple[Network, Peer]:
+        network = Network(ticket.secret, incoming, self.timeout)
         self._cleanup.callback(network.close)
         own: tuple[str, ...] = ()
-        if self._listens:
-            port = network.listen("{}:{}".format(*self._bind))
-            own = addresses.reachable_at(self._bind[0], port, self._advertised)
+        if self.listens:
+            port = network.listen("{}:{}".format(*self.bind))
+            own = addresses.reachable_at(self.bind[0], port, self._advertised)
         return network, Peer(self.name, own, os.getpid())
 
     def invite(self, ticket: Ticket) -> None:
@@ -87,7 +88,7 @@ class Entrance:
         """Every rank is given the same option, but only rank 0 can have that very address."""
         host, port = addresses.resolve("listen", listen)
         if self.founder:
-            if host.startswith("127.") and not self._bind[0].startswith("127."):
+            if host.startswith("127.") and not self.bind[0].startswith("127."):
                 raise JobError(f"ranks on other nodes could not reach {listen}")
             return host, port
-        return host if host == addresses.EVERYWHERE else self._bind[0], 0
+        return host if host == addresses.EVERYWHERE else self.bind[0], 0

@@ -7,10 +7,21 @@ from itertools import takewhile
 import msgspec
 
 from instep.events import Evaluated, Event, Record, Stepped
-from instep.sync.control.messages import Entry
+from instep.net.message import Message
 
 _KEPT_BYTES = 32 * 2**20  # Of the latest records, for hosts that lack them.
 _MOST_SHARED_MEMBERS = 64  # Past this, every host getting every member's figures costs too much.
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True):
+    evaluation: bool
+    step: int
+    age: float  # Seconds. No host reads another's clock.
+    record: bytes
+
+
+class Records(Message, frozen=True):
+    entries: list[Entry]
 
 
 class Ledger:

@@ -1,0 +1,202 @@
+"""One host of a run that has a driver: its pure logic, wired to workers, other hosts, reporters
+and the folder."""
+
+import contextlib
+import importlib
+import resource
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable
+from typing import Any, Generic, Protocol, TypeVar
+
+from instep.events import Event, Log, Started
+from instep.hosting import news as a
+from instep.hosting.crew import Crew, Site, Trade
+from instep.hosting.entrance import Entrance
+from instep.hosting.ledger import Ledger
+from instep.hosting.messages import Hello
+from instep.hosting.options import Options
+from instep.hosting.orders import refuse_in_worker
+from instep.hosting.outputs import Outputs
+from instep.hosting.store import ticket_in
+from instep.launch.signals import LEAVE_SECONDS, StopSignals
+from instep.launch.source import Source
+from instep.net.link import Bell, wait
+from instep.net.membership import Membership
+from instep.net.peers import Dial, HangUp, Peer, Say
+from instep.net.ticket import Ticket
+from instep.plan import Progress
+from instep.report.records import History
+from instep.state.checkpoints import Checkpoint, Origin
+
+_LOG_BYTES = 64_000  # A second, to the driver's host. This host's own log misses none.
+
+
+class Logic(Protocol):
+    membership: Membership
+    ledger: Ledger
+
+    @property
+    def deadline(self) -> float | None:
+        """When to `handle` again, even with no events."""
+
+    def start(self, addresses: Iterable[str], founder: bool) -> None: ...
+
+    def handle(self, events: Iterable[a.Input], now: float) -> list[Any]: ...
+
+
+L = TypeVar("L", bound=Logic)
+
+
+class Launcher(ABC, Generic[L]):
+    _trade: Trade
+    _between_hosts: Any  # All that hosts may say to each other.
+    _training = True
+    _leave_seconds = LEAVE_SECONDS
+
+    def __init__(self, source: Source, options: Options, history: History | None) -> None:
+        self._source, self._options, self.history = source, options, history
+        self._logs: deque[Log] = deque()
+        self._log_second = self._log_bytes = 0
+        self._following = False
+
+    def execute(self) -> a.Outcome | None:
+        """Whether it returns or raises, no process is left and all reports are written."""
+        refuse_in_worker()
+        options = self._options
+        with StopSignals() as self._signals, contextlib.ExitStack() as reports:
+            with contextlib.ExitStack() as links:
+                self._bell = Bell()
+                links.callback(self._bell.close)
+                self._signals.on_signal = self._bell.ring
+                self._entrance = Entrance(options, self._training, self._signals.check, links)
+                site = self._site()
+                self._outputs = Outputs(
+                    options.storage, self._entrance, self._training, self.history, self._stores
+                )
+                reports.callback(self._outputs.close)
+                self._crew = Crew(self._source, options, self._trade, site, self._bell, self._log)
+                links.callback(self._crew.close)
+                self._crew.start()
+                end = self._serve(self._begin())
+            self._outputs.conclude(end)
+            if end.error is not None:
+                raise end.error
+            return end.outcome
+
+    @abstractmethod
+    def _logic(self, hello: Hello, me: Peer, progress: Progress) -> L: ...
+
+    @abstractmethod
+    def _perform(self, action: Any) -> None:
+        """A strategy's own actions, which concern its checkpoints."""
+
+    def _stores(self) -> None:
+        """From here on this host writes to the run folder."""
+
+    def _site(self) -> Site:
+        return self._entrance.site
+
+    def _origin(self, hello: Hello) -> Origin:
+        return Origin(hello.facts.identity, hello.profile.arithmetic, self._ticket.run)
+
+    def _begin(self) -> list[a.Input]:
+        entrance, outputs, out = self._entrance, self._outputs, self._options.storage.out
+        if out is not None:
+            importlib.import_module("instep.report.tensorboard")  # Slow: done as workers start.
+        hello, workers = self._crew.assemble(entrance.keep_up)
+        facts, self._ticket = hello.facts, entrance.ticket(ticket_in(out))
+        self._checkpoint: Checkpoint | None = outputs.begin(
+            self._origin(hello), facts.plan.steps, self._ticket
+        )
+        progress = self._checkpoint.progress if self._checkpoint else Progress()
+        _allow_many_connections()
+        self._network, me = entrance.open(self._ticket, self._between_hosts)
+        self._host = self._logic(hello, me, progress)
+        self._host.start([*reversed(self._ticket.addresses), *entrance.keep_up()], entrance.founder)
+        device = "cpu" if hello.profile.gpu is None else "cuda"
+        trainers = len(workers) - self._crew.count(a.SERVER)
+        outputs.start(
+            self._host.ledger,
+            Started(trainers, device, facts.parameters, progress.step, facts.plan.steps),
+        )
+        self._write_ticket()
+        entrance.invite(Ticket(self._ticket.secret, me.addresses))
+        if self._options.reach.listen and outputs.store:
+            path = outputs.store.folder.ticket
+            note = f"listening on {', '.join(me.addresses)}; the ticket is {path}"
+            outputs.emit(Log("INFO", note))
+        return [a.Arrived(workers)]
+
+    def _serve(self, inputs: list[a.Input]) -> a.End:
+        host, give_up_at = self._host, None
+        while True:
+            now = time.monotonic()
+            if self._signals.received and give_up_at is None:
+                inputs.append(a.Interrupted())
+                give_up_at = now + self._leave_seconds
+            if self._logs:
+                inputs.append(a.Logged([self._logs.popleft() for _ in range(len(self._logs))]))
+            if end := self._handle(inputs, now):
+                return end
+            if give_up_at is not None and now >= give_up_at:
+                return a.End()
+            deadline = min(filter(None, (give_up_at, host.deadline)), default=None)
+            sources = [*self._crew.sources, *self._network.sources]
+            ready = wait(sources, None if deadline is None else deadline - time.monotonic())
+            inputs = [*self._crew.take(ready), *self._network.take(ready)]
+
+    def _handle(self, inputs: list[a.Input], now: float) -> a.End | None:
+        host, membership, known = self._host, self._host.membership, self._host.membership.known
+        for action in host.handle(inputs, now):
+            match action:
+                case a.Send(members, message):
+                    self._crew.send(members, message)
+                case Say() | Dial() | HangUp():
+                    self._network.perform(action)
+                case a.Dismiss():
+                    self._crew.dismiss(action)
+                case a.End():
+                    return action
+                case _ if isinstance(action, Event):
+                    self._outputs.emit(action)
+                case _:
+                    self._perform(action)
+        self._following = membership.uplink is not None
+        if membership.belongs:
+            self._entrance.arrived()
+        if membership.leading:
+            self._outputs.take_over(host.ledger, now)
+        if membership.known is not known or membership.leading:
+            self._write_ticket()
+        return None
+
+    def _stored(self) -> Checkpoint | None:
+        """The folder's newest checkpoint. The one that was read at the start serves once."""
+        checkpoint, self._checkpoint, store = self._checkpoint, None, self._outputs.store
+        if checkpoint is None and store is not None and store.saved_step is not None:
+            return store.folder.checkpoints.newest(self._outputs.reporter.warn)
+        return checkpoint
+
+    def _write_ticket(self) -> None:
+        if (store := self._outputs.store) is not None:
+            store.write_ticket(Ticket(self._ticket.secret, self._host.membership.ticket_addresses))
+
+    def _log(self, log: Log) -> None:
+        """From any thread."""
+        self._outputs.emit(log)
+        if self._following:
+            if (second := int(time.monotonic())) != self._log_second:
+                self._log_second, self._log_bytes = second, 0
+            self._log_bytes += len(log.message) + 50
+            if self._log_bytes <= _LOG_BYTES * (1 if log.level in ("DEBUG", "INFO") else 2):
+                self._logs.append(log)
+                self._bell.ring()
+
+
+def _allow_many_connections() -> None:
+    """Strangers' idle connections must not use up the descriptors that the run needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
