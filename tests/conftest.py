@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import quick
 import torch
 from clusters import Lab
 from hypothesis import settings
@@ -26,6 +27,11 @@ def only_cpus(request, monkeypatch):
     """The references run on the CPU, so on a machine with GPUs the workers must too."""
     if request.node.get_closest_marker("gpu") is None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def quick_workers(monkeypatch):
+    monkeypatch.setattr("instep.launch.local.subprocess", quick)
 
 
 class Shell:

@@ -9,6 +9,7 @@ from instep import swarm
 from instep.api import Result, evaluate, join, predict, train
 from instep.errors import InstepError, JobError, RunError
 from instep.job import BatchLoss, EarlyStopping, Job, Loss
+from instep.server.settings import ParameterServer
 
 if TYPE_CHECKING:
     from instep.swarm.optimizer import Optimizer
@@ -21,6 +22,7 @@ __all__ = [
     "JobError",
     "Loss",
     "Optimizer",
+    "ParameterServer",
     "Result",
     "RunError",
     "evaluate",

@@ -22,6 +22,7 @@ from instep.hosting.options import (
 )
 from instep.job import Job
 from instep.net.ticket import find_ticket
+from instep.server.settings import ParameterServer
 from instep.swarm import Averaging
 
 if TYPE_CHECKING:
@@ -35,6 +36,9 @@ if TYPE_CHECKING:
 
     Weights = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
 
+Settings = ParameterServer | Averaging | None
+_STRATEGY_OF = {ParameterServer: "server", Averaging: "swarm"}
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Result:
@@ -45,7 +49,7 @@ class Result:
     digest: str
     """SHA-256 of its weights and buffers."""
     exact: bool
-    """Whether the weights are one worker's, bit for bit: not so in a swarm or on mixed hardware."""
+    """Whether the weights are one worker's, bit for bit: if synchronous, on one hardware."""
     history: list[dict[str, Any]] = dataclasses.field(repr=False)
     """A record per step, as in `metrics.jsonl`."""
     evaluations: list[dict[str, Any]] = dataclasses.field(repr=False)
@@ -57,7 +61,8 @@ def train(
     *,
     workers: int | None = None,
     out: str | os.PathLike[str] | None = None,
-    strategy: str | Averaging = "sync",
+    strategy: str | ParameterServer | Averaging = "sync",
+    servers: int | None = None,
     threads: int = 1,
     timeout: float = DEFAULT_TIMEOUT,
     checkpoint_every: int | None = None,
@@ -72,7 +77,8 @@ def train(
     Args:
         workers: By default one per GPU, or else one per `threads` cores.
         out: The run folder. If it holds a checkpoint of this job, the run resumes from it.
-        strategy: "sync", "swarm", or the `instep.swarm.Averaging` of a swarm.
+        strategy: "sync", "server" or "swarm", or the settings of one of the last two.
+        servers: Server processes on this host. By default all that a `ParameterServer` needs.
         threads: Per worker. Unlike `workers`, this can change the last bits of the result.
         timeout: Seconds after which the run goes on without a silent worker or host.
         checkpoint_every: Steps between checkpoints, besides those every `checkpoint_seconds`, on
@@ -82,15 +88,17 @@ def train(
         advertise: A public `HOST:PORT` that leads to `listen`.
         trust_network: Let Gloo and NCCL, which are faster but unprotected, use the network.
     """
+    settings = strategy if isinstance(strategy, ParameterServer | Averaging) else None
     options = Options(
         workers=workers,
-        strategy="swarm" if isinstance(strategy, Averaging) else strategy,
+        servers=servers,
+        strategy=_STRATEGY_OF[type(settings)] if settings else str(strategy),
         threads=threads,
         timeout=timeout,
         storage=_storage(out, checkpoint_every, checkpoint_seconds, checkpoint_to),
         reach=Reach(listen=listen, advertise=advertise, trust_network=trust_network),
     )
-    return _take_part(job, options, strategy if isinstance(strategy, Averaging) else None)
+    return _take_part(job, options, settings)
 
 
 def join(
@@ -99,6 +107,7 @@ def join(
     *,
     workers: int | None = None,
     out: str | os.PathLike[str] | None = None,
+    servers: int | None = None,
     threads: int | None = None,
     timeout: float | None = None,
     checkpoint_every: int | None = None,
@@ -113,6 +122,7 @@ def join(
 
     `ticket` is the text, or a file or run folder that holds it. The options are those of `train`;
     `threads` and `timeout` default to the run's. With `outbound_only` no port is opened.
+    A host that joins a parameter server has no `servers` unless it asks for them.
     """
     reach = Reach(
         ticket=find_ticket(ticket),
@@ -123,7 +133,12 @@ def join(
     )
     storage = _storage(out, checkpoint_every, checkpoint_seconds, checkpoint_to)
     options = Options(
-        workers=workers, threads=threads, timeout=timeout, storage=storage, reach=reach
+        workers=workers,
+        servers=servers,
+        threads=threads,
+        timeout=timeout,
+        storage=storage,
+        reach=reach,
     )
     return _take_part(job, options)
 
@@ -138,22 +153,29 @@ def _storage(out: Any, every: int | None, seconds: float, place: Any) -> Storage
 
 
 def execute(
-    source: Source, options: Options, averaging: Averaging | None, history: History | None = None
+    source: Source, options: Options, settings: Settings, history: History | None = None
 ) -> Outcome | None:
     """Be one host of a run, under the options' strategy or that of the run which it joins."""
     from instep.hosting.inspection import ask
+    from instep.server.run import ServerRun
     from instep.swarm.run import SwarmRun
     from instep.sync.run import Run
 
     about = ask(options.reach.ticket) if options.reach.ticket else None
-    if (about["strategy"] if about else options.strategy) == "swarm":
-        return SwarmRun(source, options, averaging or Averaging(), about, history).execute()
-    if averaging is not None:
+    strategy = about["strategy"] if about else options.strategy
+    if isinstance(settings, Averaging) and strategy != "swarm":
         raise JobError("--swarm needs --strategy swarm")
+    if strategy == "server":
+        server = settings if isinstance(settings, ParameterServer) else ParameterServer()
+        return ServerRun(source, options, server, history).execute()
+    if isinstance(settings, ParameterServer) or options.servers is not None:
+        raise JobError(f"a parameter server's options need the strategy server, not {strategy}")
+    if strategy == "swarm":
+        return SwarmRun(source, options, settings or Averaging(), about, history).execute()
     return Run(source, options, history=history).execute()
 
 
-def _take_part(job: Job, options: Options, averaging: Averaging | None = None) -> Result:
+def _take_part(job: Job, options: Options, settings: Settings = None) -> Result:
     import safetensors.torch
 
     from instep.compute.replica import build_model
@@ -163,7 +185,7 @@ def _take_part(job: Job, options: Options, averaging: Averaging | None = None) -
 
     history = History()
     with hand_over(_checked(job)) as source:
-        outcome = execute(source, options, averaging, history)
+        outcome = execute(source, options, settings, history)
     if outcome is None:
         raise RunError("the workers were told to leave before the run had ended")
     with _generators_kept():

@@ -13,7 +13,7 @@ import msgspec
 import typer
 
 from instep.api import execute
-from instep.errors import InstepError
+from instep.errors import InstepError, JobError
 from instep.events import printable
 from instep.hosting.options import (
     DEFAULT_CHECKPOINT_SECONDS,
@@ -25,6 +25,7 @@ from instep.hosting.options import (
 from instep.launch.settings import arguments_for, split_settings
 from instep.launch.source import RECIPES, find_source
 from instep.net.ticket import find_ticket
+from instep.server.settings import ParameterServer
 from instep.swarm import Averaging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -52,6 +53,10 @@ def _saving(metavar: str, text: str) -> Any:
 
 def _network(*names: str, **options: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Other machines", **options)
+
+
+def _server(*names: str, **options: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="Parameter server", **options)
 
 
 _THREADS = "Per worker. Can change the result's last bits."
@@ -92,7 +97,7 @@ def train(
     job: JobName,
     workers: Workers = None,
     out: Out = None,
-    strategy: Annotated[str, typer.Option(metavar="NAME", help="sync or swarm.")] = "sync",
+    strategy: Annotated[str, typer.Option(metavar="NAME", help="sync, server or swarm.")] = "sync",
     swarm: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="How a swarm averages.")
     ] = None,
@@ -111,19 +116,43 @@ def train(
     ray: Annotated[
         str | None, _network(metavar="ADDRESS", help="Place the workers on this Ray cluster.")
     ] = None,
+    servers: Annotated[
+        int | None, _server(metavar="N", help="On this host.", show_default="all that are needed")
+    ] = None,
+    consistency: Annotated[
+        str | None,
+        _server(metavar="NAME", help="bounded, hogwild or sync.", show_default="bounded"),
+    ] = None,
+    staleness: Annotated[
+        int | None, _server(metavar="STEPS", help="The bound.", show_default="twice the trainers")
+    ] = None,
+    shards: Annotated[
+        int | None, _server(metavar="N", help="Of the parameters.", show_default="by --servers")
+    ] = None,
+    replicas: Annotated[
+        int | None, _server(metavar="N", help="Further copies of each shard.", show_default="0")
+    ] = None,
+    remote: Annotated[bool, _server("--remote", help="Run the model on the server.")] = False,
 ) -> None:
     """Train a job, and print the digest of its weights."""
     given = arguments_for(Averaging, split_settings(swarm or [], "--swarm"), "--swarm")
+    chosen: dict[str, Any] = {"consistency": consistency, "staleness": staleness}
+    chosen |= {"shards": shards, "replicas": replicas, "remote": remote or None}
+    chosen = {name: value for name, value in chosen.items() if value is not None}
+    if given and chosen:
+        raise JobError(f"--swarm and --{next(iter(chosen))} belong to different strategies")
+    how = Averaging(**given) if given else ParameterServer(**chosen) if chosen else None
     source = find_source(job, split_settings(settings or []), on_each_machine=ray is not None)
     options = Options(
         workers=workers,
+        servers=servers,
         strategy=strategy,
         threads=threads,
         timeout=timeout,
         storage=_storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to),
         reach=Reach(listen=listen, advertise=advertise, trust_network=trust_network, ray=ray),
     )
-    execute(source, options, Averaging(**given) if given else None)
+    execute(source, options, how)
 
 
 @app.command()
@@ -155,6 +184,9 @@ def join(
     advertise: Advertise = None,
     trust_network: Trust = False,
     outbound_only: Annotated[bool, _network("--outbound-only", help="Open no port.")] = False,
+    servers: Annotated[
+        int | None, _server(metavar="N", help="On this host.", show_default="0")
+    ] = None,
 ) -> None:
     """Add this machine's workers to a run, and stay to its end."""
     reach = Reach(
@@ -167,7 +199,12 @@ def join(
     source = find_source(job, split_settings(settings or []))
     storage = _storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to)
     options = Options(
-        workers=workers, threads=threads, timeout=timeout, storage=storage, reach=reach
+        workers=workers,
+        servers=servers,
+        threads=threads,
+        timeout=timeout,
+        storage=storage,
+        reach=reach,
     )
     execute(source, options, None)
 

@@ -39,6 +39,13 @@ class Evaluated(msgspec.Struct, frozen=True):
     age: float = 0.0
 
 
+class Rewound(msgspec.Struct, frozen=True):
+    """The steps and evaluations after these were undone, and will be recorded again."""
+
+    step: int
+    evaluated: int
+
+
 class Finished(msgspec.Struct, frozen=True):
     step: int
     digest: str
@@ -46,7 +53,7 @@ class Finished(msgspec.Struct, frozen=True):
     mixed: bool = False
 
 
-Event = Log | Started | Stepped | Evaluated | Finished
+Event = Log | Started | Stepped | Evaluated | Rewound | Finished
 
 _OWN_KEYS = {"step", "time", "loss", "samples", "workers", "epoch", "weight", "seconds", "members"}
 _OWN_KEYS |= {"lr", "grad_norm", "loss_scale", "skipped"}
@@ -58,7 +65,7 @@ def with_metrics(record: Record, metrics: dict[str, float]) -> Record:
 
 
 def user_metrics(record: Record) -> dict[str, float]:
-    return {key: value for key, value in record.items() if key not in _OWN_KEYS}
+    return {k: v for k, v in record.items() if k not in _OWN_KEYS and not isinstance(v, dict)}
 
 
 def sendable(text: str, limit: int = 20_000) -> str:

@@ -80,6 +80,7 @@ class Progress(msgspec.Struct, kw_only=True):
     since_best: int = 0  # Evaluations.
     diverged: int = 0  # Steps in a row that were skipped for numbers that are not finite.
     mixed: bool = False  # Whether workers of different arithmetic have taken part.
+    owed: tuple[int, ...] = ()  # Batches that later ones have overtaken, on a parameter server.
 
     @property
     def mark(self) -> tuple[int, int]:

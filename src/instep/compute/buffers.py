@@ -59,6 +59,18 @@ class Buffers:
         self._start = {name: _copy(tensor) for name, tensor in self._homes.items()}
         self._norms.settle()
 
+    @property
+    def start(self) -> Values:
+        """Copies of the step's values. They are never written to."""
+        return self._start
+
+    def fits(self, change: Change) -> bool:
+        """Whether a change from elsewhere is one of these buffers."""
+        names = {name for values in (change.final, *change.afters) for name in values}
+        if change.norms is not None and change.norms.shape != (3, self._norms.width):
+            return False
+        return all(name.rpartition(".")[0] in self._modules for name in names)
+
     def moved(self, also: Values) -> Values:
         """Copies of the buffers that differ from the step's or are in `also`, but BatchNorm's."""
         return {
@@ -140,6 +152,7 @@ class _Norms:
         }
         self.names = dict.fromkeys(_join(p, key) for p in self._layers for key in _STATISTICS)
         self._widths = [2 * layer.num_features for layer in self._layers.values()]
+        self.width = sum(self._widths)
 
     def settle(self) -> None:
         if self._layers:

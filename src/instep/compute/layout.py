@@ -95,6 +95,14 @@ class Layout:
         """Counters that rise when a parameter is written in place."""
         return {name: parameter._version for name, parameter in self._all.items()}
 
+    def refuse_changes(self, before: dict[str, int]) -> None:
+        for name, version in self.versions().items():
+            if version != before[name]:
+                raise JobError(
+                    f"the forward pass changed the parameter {name}, so workers would drift apart: "
+                    "change parameters only in the optimizer"
+                )
+
     def blank(self, device: torch.device) -> list[Tensor]:
         return [torch.empty(n, dtype=dtype, device=device) for dtype, n in self._vectors]
 

@@ -235,12 +235,7 @@ class Passes:
         finally:
             layout.clear()
             self._replica.buffers.put_back()
-        for name, version in layout.versions().items():
-            if version != before[name]:
-                raise JobError(
-                    f"the forward pass changed the parameter {name}, so workers would drift apart: "
-                    "change parameters only in the optimizer"
-                )
+        layout.refuse_changes(before)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import msgspec
 
-from instep.events import Evaluated, Event, Record, Stepped
+from instep.events import Evaluated, Event, Record, Rewound, Stepped
 from instep.net.message import Message
 
 _KEPT_BYTES = 32 * 2**20  # Of the latest records, for hosts that lack them.
@@ -54,6 +54,24 @@ class Ledger:
 
     def merge(self, entries: list[Entry], now: float) -> list[Entry]:
         return [new for entry in entries for new in self.add(event_of(entry), now)]
+
+    def rewind(self, mark: tuple[int, int]) -> None:
+        """Undo the records past `mark`."""
+        step, evaluated = mark = min(mark[0], self._last[0]), min(*mark, self._last[1])
+        if mark != self.mark:
+            self._kept = deque(k for k in self._kept if k[1].step <= mark[k[1].evaluation])
+            self._bytes, self._last = sum(len(entry.record) for _, entry in self._kept), list(mark)
+            self._emit(Rewound(step, evaluated))
+
+    def adopt(self, entries: list[Entry], now: float) -> None:
+        """Take another host's records, in place of any that differ from them or go further."""
+        own = {(entry.evaluation, entry.step): entry.record for _, entry in self._kept}
+        differing = (
+            e.step for e in entries if own.get((e.evaluation, e.step), e.record) != e.record
+        )
+        step = min(differing, default=max((entry.step for entry in entries), default=0) + 1) - 1
+        self.rewind((step, step))
+        self.merge(entries, now)
 
     def since(self, mark: tuple[int, int], now: float) -> list[Entry]:
         newer = takewhile(lambda kept: kept[1].step >= mark[0], reversed(self._kept))

@@ -84,6 +84,7 @@ class Outcome:
     digest: str
     exact: bool
     model: Pieces
+    asynchronous: bool = False  # Then the hardware is not why it is inexact.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from instep.errors import JobError
 from instep.job import positive_number, whole_number
 from instep.net.ticket import Ticket
 
-STRATEGIES = ("sync", "swarm")
+STRATEGIES = ("sync", "server", "swarm")
 DEFAULT_TIMEOUT = 5.0
 DEFAULT_CHECKPOINT_SECONDS = 300.0
 _MOST = 1024  # Workers, and threads for each.
@@ -59,6 +59,7 @@ class Reach:
 @dataclass(frozen=True, kw_only=True)
 class Options:
     workers: int | None = None
+    servers: int | None = None
     threads: int | None = None  # These two default to those of the run that is joined.
     timeout: float | None = None
     strategy: str = "sync"
@@ -66,9 +67,11 @@ class Options:
     reach: Reach = Reach()
 
     def __post_init__(self) -> None:
-        for name in ("workers", "threads"):
+        serving = self.strategy == "server" or self.servers is not None
+        for name, least in {"workers": int(not serving), "servers": 0, "threads": 1}.items():
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, count := whole_number(name, getattr(self, name)))
+                count = whole_number(name, getattr(self, name), least)
+                object.__setattr__(self, name, count)
                 if count > _MOST:
                     raise JobError(f"{name} must be at most {_MOST}, not {count}")
         if self.timeout is not None:

@@ -98,7 +98,8 @@ class Outputs:
         store, outcome = self.store, end.outcome
         if outcome is not None:
             path = str(store.write_model(outcome.model, outcome.step)) if store else None
-            self.emit(Finished(outcome.step, outcome.digest, path, mixed=not outcome.exact))
+            mixed = not (outcome.exact or outcome.asynchronous)
+            self.emit(Finished(outcome.step, outcome.digest, path, mixed))
         elif store is not None:
             saved = store.say_where_it_resumes()
             if not saved and end.error is None and store.folder.metrics.exists():

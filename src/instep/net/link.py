@@ -38,14 +38,22 @@ class Hub:
     """The listening end, for use by one thread."""
 
     def __init__(
-        self, secret: bytes, incoming: Any, timeout: float, address: str = "127.0.0.1:0"
+        self,
+        secret: bytes,
+        incoming: Any,
+        timeout: float,
+        address: str = "127.0.0.1:0",
+        backlog: int | None = None,
     ) -> None:
-        self._decoder = msgspec.msgpack.Decoder(incoming)
+        """With a `backlog`, a caller is not read while so many of its messages wait, and what is
+        sent to one that has left so many unread is dropped."""
+        self._decoder, self._most_taken = msgspec.msgpack.Decoder(incoming), backlog or math.inf
         self._context = zmq.Context()
         self._caller_key = z85.decode(_key_pair(secret, "spoke")[0])
         self._gate = self._context.socket(zmq.REP)
         self._gate.bind("inproc://zeromq.zap.01")
         self._socket = _open(self._context, zmq.ROUTER, timeout)
+        self._socket.sndhwm = self._socket.rcvhwm = backlog or 0
         self._socket.curve_server = True
         self._socket.curve_secretkey = _key_pair(secret, "hub")[1]
         self._socket.backlog = 4096
@@ -75,7 +83,7 @@ class Hub:
         # A descriptor's closing is announced before its reuse, so these are read first.
         closed = self._closed() if self._monitor in ready else []
         arrived: list[tuple[str, Message | None]] = []
-        while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+        while len(arrived) < self._most_taken and _has_input(self._socket):
             sender, *frames = self._socket.recv_multipart(copy=False)
             name, descriptor = sender.bytes.decode("latin-1"), int(frames[0].get(zmq.SRCFD))
             if self._names.get(descriptor) != name and name not in closed:
@@ -170,7 +178,7 @@ class Call:
                 self.closed = "takes connections, but does not accept this ticket"
         messages = []
         try:
-            while int(self._socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
+            while _has_input(self._socket):
                 frames = self._socket.recv_multipart(copy=False)
                 messages.append(decode(self._decoder, [frame.buffer for frame in frames]))
         except msgspec.DecodeError as error:
@@ -246,6 +254,10 @@ def _open(context: "zmq.Context[Any]", kind: int, timeout: float | None) -> "zmq
         socket.heartbeat_ivl = _milliseconds(min(timeout / 5, 0.15))
         socket.heartbeat_timeout = _milliseconds(timeout)
     return socket
+
+
+def _has_input(socket: "zmq.Socket[bytes]") -> bool:
+    return bool(int(socket.getsockopt(zmq.EVENTS)) & zmq.POLLIN)
 
 
 def _key_pair(secret: bytes, role: str) -> tuple[bytes, bytes]:

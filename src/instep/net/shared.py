@@ -1,21 +1,20 @@
 """A group whose members on one machine pass their tensors through shared memory.
 
-Each member writes what it sends into a nameless file, which a kill cannot leave behind, and
-the group that it wraps carries only the offsets. It takes two such files in turn. Neighbours hear
-from each other in every swap, so whoever ends one knows that they have all read the one before.
+Each member writes what it sends into a nameless file, and the group that it wraps carries only the
+offsets. It takes two such files in turn. Neighbours hear from each other in every swap, so whoever
+ends one knows that they have all read the one before.
 """
 
-import contextlib
 import mmap
 import os
 import secrets
-import zlib
+from typing import IO
 
 import torch
 from torch import Tensor
 
-from instep.net.addresses import machine_name
 from instep.net.group import Swapper, Transfers, by_rank
+from instep.net.memory import new_file, open_file
 
 _MOST_BYTES = 256 * 2**20  # In a file. Larger swaps take the wrapped group, and no more memory.
 _CACHE_LINE = 64
@@ -24,8 +23,8 @@ _CACHE_LINE = 64
 class _Board:
     """One of those files, mapped as far as it has been used."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115 - Closed with the group.
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
         self._bytes = torch.empty(0, dtype=torch.uint8)
 
     def span(self, offset: int, size: int) -> Tensor:
@@ -38,15 +37,15 @@ class _Board:
 class SharedGroup:
     def __init__(self, group: Swapper, rank: int, size: int) -> None:
         self._group, self._size, self._turn = group, size, 0
-        self._own: list[_Board] = []
         self.neighbours: dict[int, list[_Board]] = {}
         peers, mark = [peer for peer in range(size) if peer != rank], secrets.randbits(63)
-        if hasattr(os, "memfd_create"):  # Some builds of Python lack it, even on Linux.
-            with contextlib.suppress(OSError):  # A sandbox may forbid it.
-                self._own = [_new_board(mark) for _ in range(2)]
+        self._own = _boards([new_file(mark, _MOST_BYTES) for _ in range(2)])
         descriptors = [board.file.fileno() for board in self._own] or [-1, -1]
         cards = self._tell_all(peers, [os.getpid(), mark, *descriptors])
-        found = {peer: _open_boards(*card) for peer, card in cards.items()}
+        found = {
+            peer: _boards([open_file(pid, mark, descriptor) for descriptor in descriptors])
+            for peer, (pid, mark, *descriptors) in cards.items()
+        }
         opened = self._tell_all(peers, [bool(found.get(other)) for other in range(size)])
         for peer, boards in found.items():
             if boards and opened[peer][rank]:
@@ -103,23 +102,12 @@ class SharedGroup:
         return {peer: tensor.tolist() for peer, tensor in theirs}
 
 
-def _label(mark: int) -> str:
-    """Hosts in two network namespaces count as two machines, though they may share a kernel."""
-    return f"instep-{mark}-{zlib.crc32(machine_name().encode())}"
-
-
-def _new_board(mark: int) -> _Board:
-    board = _Board(os.memfd_create(_label(mark)))
-    board.file.truncate(_MOST_BYTES)  # Only the pages that are written take memory.
-    return board
-
-
-def _open_boards(pid: int, mark: int, *descriptors: int) -> list[_Board]:
-    """There are none for a process of another machine, container or user."""
-    paths = [f"/proc/{pid}/fd/{descriptor}" for descriptor in descriptors]
-    with contextlib.suppress(OSError):
-        if all(os.readlink(path).startswith(f"/memfd:{_label(mark)} ") for path in paths):
-            return [_Board(os.open(path, os.O_RDWR)) for path in paths]
+def _boards(files: list[IO[bytes] | None]) -> list[_Board]:
+    """All or none."""
+    boards = [_Board(file) for file in files if file is not None]
+    if len(boards) == len(files):
+        return boards
+    _close(boards)
     return []
 
 

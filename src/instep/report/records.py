@@ -1,12 +1,13 @@
 """Records as JSON: to the run folder's files, and to memory for `instep.train`'s result."""
 
 from collections import deque
+from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
 import msgspec
 
-from instep.events import Evaluated, Event, Log, Record, Stepped
+from instep.events import Evaluated, Event, Log, Record, Rewound, Stepped
 
 _MOST_UNWRITTEN = 100_000
 
@@ -20,6 +21,9 @@ class JsonLines:
         self._unwritten = {kind: deque[bytes](maxlen=_MOST_UNWRITTEN) for kind in self._paths}
 
     def write(self, event: Event) -> None:
+        if isinstance(event, Rewound):
+            self._cut_after(Stepped, event.step)
+            self._cut_after(Evaluated, event.evaluated)
         if not isinstance(event, Stepped | Evaluated | Log):
             return
         kind = type(event)
@@ -34,6 +38,15 @@ class JsonLines:
         finally:
             for file in self._files.values():
                 file.close()
+
+    def _cut_after(self, kind: type, step: int) -> None:
+        def stays(line: bytes) -> bool:
+            return not line.strip() or msgspec.json.decode(line)["step"] <= step
+
+        self._unwritten[kind] = deque(filter(stays, self._unwritten[kind]), _MOST_UNWRITTEN)
+        if self._paths[kind].exists():
+            with self._paths[kind].open("r+b") as file:
+                file.truncate(sum(map(len, takewhile(stays, file))))
 
     def _flush(self, kind: type) -> None:
         """What a full disk refuses is tried again with the next line."""
@@ -59,6 +72,9 @@ class History:
         if isinstance(event, Stepped | Evaluated):
             records = self.steps if isinstance(event, Stepped) else self.evaluations
             records.append(msgspec.json.decode(msgspec.json.encode(event.record)))
+        elif isinstance(event, Rewound):
+            self.steps = [record for record in self.steps if record["step"] <= event.step]
+            self.evaluations = [r for r in self.evaluations if r["step"] <= event.evaluated]
 
     def close(self) -> None:
         pass

@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event as Entry
 from tensorboard.compat.proto.event_pb2 import SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from instep.events import Evaluated, Event, Log, Record, Started, Stepped, user_metrics
+from instep.events import Evaluated, Event, Log, Record, Rewound, Started, Stepped, user_metrics
 from instep.report.window import Window
 
 _RATES_EVERY = 2.0  # Seconds. The checksums are computed in Python, so each byte takes time.
@@ -31,6 +31,8 @@ class TensorBoard:
         match event:
             case Started(step=step):
                 self._open(step)
+            case Rewound(step) if self._writer is not None:
+                self._start_after(step)
             case Stepped(record):
                 self._step = record["step"]
                 self._window.add(record)
@@ -51,9 +53,13 @@ class TensorBoard:
     def _open(self, step: int) -> None:
         self._folder.mkdir(exist_ok=True)
         path = self._folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-        self._writer, self._step = RecordWriter(path.open("wb", buffering=0)), step
+        self._writer = RecordWriter(path.open("wb", buffering=0))
         self._write(Entry(file_version="brain.Event:2"))
-        # Tells TensorBoard to drop what an earlier start wrote past its last checkpoint.
+        self._start_after(step)
+
+    def _start_after(self, step: int) -> None:
+        """Tells TensorBoard to drop what was written past this step."""
+        self._step = step
         self._write(Entry(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def _write_rates_and_texts(self) -> None:

@@ -1,0 +1,36 @@
+"""What every driver answers to `instep status`. `docs/machines.md` lists the keys."""
+
+from typing import Any
+
+from instep.events import Record
+from instep.hosting.messages import Facts
+from instep.net.membership import Membership
+
+RECENT_STEPS = 20
+
+
+def describe(facts: Facts, membership: Membership, step: int, recent: list[Record]) -> Record:
+    """`recent` has the newest step first."""
+    seconds = sum(record.get("seconds", 0) for record in recent)
+    hosts: list[dict[str, Any]] = [
+        {"name": peer.name, "pid": peer.pid, "address": next(iter(peer.addresses), None)}
+        for peer in (membership.me, *membership.followers.values())
+    ]
+    return {
+        "state": "running",
+        "step": step,
+        "steps": facts.plan.steps,
+        "loss": recent[0].get("loss") if recent else None,
+        "samples_per_second": _samples(recent) / seconds if seconds else None,
+        "driver": membership.me.name,
+        "hosts": hosts,
+    }
+
+
+def share_of(member: str, recent: list[Record]) -> float:
+    done = _samples([record.get("members", {}).get(member, {}) for record in recent])
+    return done / max(_samples(recent), 1)
+
+
+def _samples(records: list[Record]) -> int:
+    return sum(record.get("samples", 0) for record in records)

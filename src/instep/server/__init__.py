@@ -1,0 +1,1 @@
+"""The parameter server strategy. Every module in here is private."""

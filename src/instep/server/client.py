@@ -1,0 +1,155 @@
+"""A trainer's links to the servers. A broken link is dialled again, and its request repeated."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import zmq
+from torch import Tensor
+
+from instep.net.frames import encode
+from instep.net.link import Bell, Call, wait
+from instep.server import requests as r
+from instep.server.cargo import Board, Card, Cargo, arrange, open_board, pack, unpack, views
+from instep.server.control import messages as m
+from instep.server.cutting import Piece
+
+_TIMEOUTS_TO_REACH = 4  # A server that is dead is given up by the driver after one.
+_REDIAL_SECONDS = 0.05
+
+Load = tuple[r.Wish, Cargo, list[Any]]
+
+
+class AbandonedError(BaseException):
+    """The task cannot or need not go on. No `except Exception` of a job's can hide that."""
+
+    def __init__(self, reason: str | None = None) -> None:
+        self.reason = reason
+
+
+class Wire:
+    """The link to one server."""
+
+    def __init__(self, contact: m.Contact) -> None:
+        self.contact = contact
+        self.pieces: list[Piece] = []
+        self.near = False  # Whether the two share memory.
+        self.call: Call | None = None
+        self.addresses = itertools.cycle(contact.addresses)
+        self._boards: dict[Card, Tensor | None] = {}
+
+    def tensors_of(self, reply: r.Reply) -> list[Tensor]:
+        if (card := reply.cargo.card) is None:
+            return unpack(reply.cargo, reply.pieces)
+        if card not in self._boards:
+            self._boards[card] = open_board(card)
+        if (memory := self._boards[card]) is None:
+            raise AbandonedError  # Its server is gone, which the driver will see.
+        return views(reply.cargo, memory)
+
+    def hang_up(self) -> None:
+        if self.call is not None:
+            self.call.close()
+            self.call = None
+
+
+class Client:
+    def __init__(self, enter: m.Enter, bell: Bell, check: Callable[[], None]) -> None:
+        """`check` raises `AbandonedError` once the task is recalled, and `bell` rings then."""
+        self._secret, self._timeout, self._bell, self._check = (
+            enter.secret,
+            enter.timeout,
+            bell,
+            check,
+        )
+        self._context, self._numbers = zmq.Context(), itertools.count()
+        self._lease: m.Id = ("", 0)
+        self._probe = Board(1)
+        self._boards: dict[int, Board] = {}  # For pushes, by shard.
+        self.shards: list[list[Wire]] = []  # The copy to read from is the first.
+
+    def begin(self, task: m.Task) -> None:
+        known = bool(self.shards) and task.id[0] == self._lease[0]
+        self._lease = task.id
+        if known:
+            return
+        self.close()
+        wires = [Wire(contact) for contact in task.servers]
+        try:
+            replies = self.ask(dict.fromkeys(wires, (r.Greet(self._probe.card), *pack([]))))
+        except BaseException:
+            for wire in wires:
+                wire.hang_up()
+            raise
+        for wire, reply in replies.items():
+            assert isinstance(reply.answer, r.Greeting)
+            wire.pieces, wire.near = reply.answer.pieces, open_board(reply.answer.probe) is not None
+        wires.sort(key=lambda wire: (not wire.near, secrets.randbits(16)))
+        shards = range(1 + max(contact.shard for contact in task.servers))
+        self.shards = [[wire for wire in wires if wire.contact.shard == n] for n in shards]
+
+    def stow(self, shard: int, wish: r.Wish, tensors: Sequence[Tensor]) -> dict[Wire, Load]:
+        """A request with much cargo, for every copy of a shard."""
+        wires = self.shards[shard]
+        loads = {wire: (wish, *pack(tensors)) for wire in wires if not wire.near}
+        if near := [wire for wire in wires if wire.near]:
+            cargo = arrange(tensors)
+            if shard not in self._boards or len(self._boards[shard].bytes) < cargo.size:
+                self._boards[shard] = Board(2 * cargo.size)
+            self._boards[shard].write(cargo, tensors)
+            loads |= dict.fromkeys(near, (wish, *self._boards[shard].send(cargo, near=True)))
+        return loads
+
+    def ask(self, loads: Mapping[Wire, Load]) -> dict[Wire, r.Reply]:
+        """All at once. Raises `RefusedError` for a refusal, once every server has answered."""
+        number, lease, replies = next(self._numbers), self._lease, {}
+        waiting = {
+            wire: encode(r.Request(lease=lease, number=number, wish=w, cargo=c, pieces=pieces))
+            for wire, (w, c, pieces) in loads.items()
+        }
+        for wire, frames in waiting.items():
+            self._send(wire, frames)
+        broken_at: dict[Wire, float] = {}
+        while waiting:
+            self._check()
+            calls = {wire: wire.call for wire in waiting if wire.call is not None}
+            sources = [source for call in calls.values() for source in call.sources]
+            self._bell.clear(ready := wait([*sources, *self._bell.sources], None))
+            for wire, call in calls.items():
+                for reply in call.take(ready):
+                    if isinstance(reply, r.Reply) and reply.number == number:
+                        replies[wire] = reply
+                        waiting.pop(wire, None)
+                if call.closed:
+                    wire.hang_up()
+                    if wire in waiting:
+                        self._pause(wire, call, broken_at)
+                        self._send(wire, waiting[wire])
+        for reply in replies.values():
+            if isinstance(refusal := reply.answer, r.Refusal):
+                raise AbandonedError if refusal.cause == "lease" else r.RefusedError(refusal)
+        return replies
+
+    def close(self) -> None:
+        for wires in self.shards:
+            for wire in wires:
+                wire.hang_up()
+        self.shards = []
+
+    def _send(self, wire: Wire, frames: list[Any]) -> None:
+        if wire.call is None:
+            name, address = secrets.token_hex(8), next(wire.addresses)
+            wire.call = Call(self._context, address, self._secret, name, r.Reply, self._timeout)
+        wire.call.send(frames)
+
+    def _pause(self, wire: Wire, call: Call, broken_at: dict[Wire, float]) -> None:
+        """The first break is mended at once."""
+        now = time.monotonic()
+        if wire not in broken_at:
+            broken_at[wire] = now
+        elif now - broken_at[wire] < _TIMEOUTS_TO_REACH * max(self._timeout, 2):
+            time.sleep(_REDIAL_SECONDS)
+        else:
+            raise AbandonedError(f"the server {wire.contact.name} at {call.address} {call.closed}")

@@ -1,0 +1,1 @@
+"""The driver and the hosts of a parameter server, as pure logic."""

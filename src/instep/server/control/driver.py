@@ -1,0 +1,275 @@
+"""The one authority of a run: it deals, puts the pushes in order, and commits each to all servers.
+
+`_train` is the whole of a healthy run. It is a script, as `fleet.py` explains them.
+"""
+
+import copy
+import itertools
+import math
+
+from instep.errors import InstepError, TaintedError
+from instep.events import PHASES, Evaluated, Log, Record, Stepped
+from instep.hosting import verdicts
+from instep.hosting.ledger import Ledger
+from instep.hosting.messages import Profile
+from instep.hosting.news import SERVER, End, Outcome, Save, role_of
+from instep.plan import Progress, Split
+from instep.server.control import messages as m
+from instep.server.control.dealers import MovedBuffers, Shared, Stream, count_batch
+from instep.server.control.fleet import Fleet, Outlet, Script, Server, UpsetError
+from instep.server.control.leases import Lease, Leases
+from instep.server.control.setup import Setup
+
+_RANKS_SECONDS = 120.0  # For all ranks of a cluster launcher to come.
+
+
+class Driver:
+    def __init__(
+        self, setup: Setup, term: str, outlet: Outlet, ledger: Ledger, patience: float, now: float
+    ) -> None:
+        """For `patience` seconds, hosts of a former driver may be on their way with the state."""
+        self._setup, self._outlet, self._ledger = setup, outlet, ledger
+        self._facts, self._plan = setup.facts, setup.facts.plan
+        self._generations = (f"{term}.{number}" for number in itertools.count())
+        self.members: dict[str, tuple[str, Profile]] = {}  # With each one's host.
+        self.progress = Progress()
+        self._leases = Leases(setup.timeout, outlet.to_members, outlet.announce)
+        self.fleet = Fleet(setup, outlet, self._leases, now + patience)
+        self._moved = MovedBuffers(outlet.announce)
+        self._stream = Stream(self._leases, self._plan, setup.settings, self._moved)
+        self._unrecorded: m.Id | None = None  # A step that the servers are still applying.
+        self._ending: End | None = None
+        self._recorded_at = self._saved_at = self._leases.now = now
+        self._ranks_until = now + _RANKS_SECONDS if patience == 0 else now
+        self._can_save, self._save_wanted = True, False
+        self._arithmetic: str | None = None
+        self._script = self._live()
+
+    @property
+    def deadlines(self) -> list[float | None]:
+        return [self._leases.deadline, self.fleet.patient_until, self._ranks_until]
+
+    def advance(self, now: float) -> None:
+        self._leases.now = now
+        next(self._script, None)
+
+    def receive(self, host: str, name: str, message: m.ToDriver, now: float) -> None:
+        self._leases.now = now
+        match message:
+            case m.Ready(profile, addresses):
+                self.members[name] = host, profile
+                if role_of(name) == SERVER:
+                    self.fleet.servers[name], self.fleet.upset = Server(host, addresses), True
+                else:
+                    self._leases.add(name)
+            case m.Done():
+                self._leases.done(message)
+            case m.Failed():
+                try:
+                    self._leases.failed(message)
+                except InstepError as error:
+                    self.stop(End(error=error))
+            case _:
+                self.fleet.heard(name, message)
+
+    def lose(self, name: str) -> None:
+        if self.members.pop(name, None) is None:
+            return
+        if role_of(name) == SERVER:
+            del self.fleet.servers[name]
+            self.fleet.upset = True
+        else:
+            self._leases.remove(name)
+
+    def stop(self, end: End) -> None:
+        """End so, after a checkpoint if the servers still have the state."""
+        if self._ending is None:
+            self._ending, self.fleet.upset = end, True
+
+    def save_soon(self) -> None:
+        self._save_wanted = True
+
+    def _live(self) -> Script[None]:
+        end = None
+        while end is None:
+            try:
+                whole = yield from self._gather()
+                if self._ending is None:
+                    end = yield from self._train()
+                else:
+                    yield from self._checkpoint() if whole else ()
+                    end = self._ending
+            except UpsetError:
+                continue
+            except InstepError as error:
+                if self._ending is not None or isinstance(error, TaintedError):
+                    end = End(error=error)
+                self.stop(End(error=error))
+        self._outlet.conclude(end)
+
+    def _gather(self) -> Script[bool]:
+        """Until all servers that hold a shard stand at one position, or the run is ending."""
+        fleet, self._unrecorded = self.fleet, None
+        self._leases.new_generation(next(self._generations))
+        found, record = yield from fleet.find()
+        if found is None and self._ending is not None:
+            return False
+        position = found.position if found else (yield from fleet.restore(self._ledger.mark[0]))
+        if fleet.position is None or fleet.position.id != position.id:
+            fleet.position, self.progress = position, copy.copy(position.progress)
+            self._stream.progress, self._moved.step = self.progress, self._moved.step and 0
+            self._outlet.resume(self.progress)
+        if record is not None and not self._ledger.covers(False, record["step"]):
+            self._record_step(record)
+        if self._ending is None:
+            yield from fleet.replenish(position)
+        return True
+
+    def _train(self) -> Script[End]:
+        progress, facts = self.progress, self._facts
+        yield from self._await_trainers()
+        while True:
+            if verdicts.evaluation_is_due(progress, facts):
+                yield from self._settle()
+                yield from self._evaluate()
+            elif verdicts.is_over(progress, facts):
+                yield from self._settle()
+                return (yield from self._finish())
+            elif self._setup.synchronous:
+                yield from self._commit((yield from self._await(self._shared("train"))))
+            else:
+                yield from self._commit((yield from self._await(self._stream)))
+
+    def _await_trainers(self) -> Script[None]:
+        if not self._leases.trainers and not verdicts.is_over(self.progress, self._facts):
+            self._outlet.announce(Log("INFO", "the servers are ready, and wait for trainers"))
+        while self._leases.now < self._ranks_until:
+            if len({host for host, _ in self.members.values()}) >= self._setup.hosts:
+                self._ranks_until = 0
+            else:
+                yield from self.fleet.wait()
+
+    def _await(self, dealer: Shared | Stream) -> Script[list[Lease]]:
+        """The next tasks go out while the servers still apply the last step."""
+        while True:
+            dealer.deal()
+            if self._unrecorded is not None or self._save_wanted:
+                yield from self._settle()
+            elif ready := dealer.ready():
+                return ready
+            elif not self._leases.recall_overdue():
+                yield from self.fleet.wait()
+
+    def _commit(self, leases: list[Lease]) -> Script[None]:
+        fleet, progress, batch = self.fleet, self.progress, leases[0].work[1]
+        count, samples = self._plan.micro_batches("train", batch), self._samples("train", batch)
+        id_ = self._leases.new_id()
+        fleet.post(id_, fleet.serving, m.Sum(id_, [lease.id for lease in leases], count, samples))
+        sums: dict[str, m.Summed] = yield from fleet.collect(id_)
+        norms = sorted(norm for names in fleet.holders for norm in sums[names[0]].norms)
+        self._leases.close(leases)
+        self._note_hardware([*fleet.serving, *(lease.trainer for lease in leases)])
+        tail: Record = {"staleness": progress.step - leases[0].read}
+        if not self._setup.synchronous:
+            tail["push"] = {"trainer": leases[0].trainer, "batch": batch}
+        count_batch(progress, batch)
+        head, tail = self._head("train", batch), tail | self._tail("train", leases)
+        fleet.position, self._unrecorded = m.Position(id_, copy.copy(progress)), id_
+        norm = math.hypot(*(norm for _, norm in norms))
+        fleet.post(id_, fleet.serving, m.Apply(fleet.position, norm, head, tail))
+
+    def _settle(self) -> Script[None]:
+        """A step is recorded, and so acknowledged, once every copy of every shard has made it."""
+        if self._unrecorded is not None:
+            applied: dict[str, m.Applied] = yield from self.fleet.collect(self._unrecorded)
+            self._unrecorded, record = None, applied[self.fleet.holders[0][0]].record
+            assert record is not None
+            self._record_step(record)
+            every, since = self._setup.checkpoint_every, self._leases.now - self._saved_at
+            self._save_wanted |= every is not None and self.progress.step % every == 0
+            self._save_wanted |= since >= self._setup.checkpoint_seconds
+        if self._save_wanted:
+            yield from self._checkpoint()
+
+    def _evaluate(self) -> Script[None]:
+        progress, leases = self.progress, (yield from self._await(self._shared("evaluate")))
+        self._leases.recall(leases)
+        self._leases.close(leases)
+        summary = self._shared("summarize")
+        summary.parts = [lease.done.pieces for lease in leases if lease.done]
+        (last,) = yield from self._await(summary)
+        self._leases.recall([last])
+        self._leases.close([last])
+        assert last.done is not None and last.done.record is not None
+        record = self._head("eval", progress.step) | last.done.record | self._tail("eval", leases)
+        verdicts.count_evaluation(progress, self._facts, progress.step, record)
+        self._outlet.record(Evaluated(record))
+        if note := verdicts.judge_evaluation(progress, self._facts, progress.step, record):
+            self._outlet.announce(note)
+
+    def _finish(self) -> Script[End]:
+        yield from self._checkpoint()
+        model, synchronous = (yield from self.fleet.export("model")), self._setup.synchronous
+        exact = synchronous and not self.progress.mixed
+        return End(Outcome(self.progress.step, model.digest, exact, model.pieces, not synchronous))
+
+    def _checkpoint(self) -> Script[None]:
+        if self._can_save and self.progress.step:
+            state = yield from self.fleet.export("state")
+            self._can_save = state.error is None
+            if self._can_save:
+                self._outlet.save(Save(copy.copy(self.progress), state.pieces))
+            else:
+                self._outlet.announce(Log("WARNING", f"there can be no checkpoints: {state.error}"))
+        self._save_wanted, self._saved_at = False, self._leases.now
+        for lease in self._leases.open.values():  # Their trainers have waited for the servers.
+            lease.since = self._leases.now
+
+    def _shared(self, kind: m.Kind) -> Shared:
+        step = self.progress.step
+        if kind == "train":
+            work, count = step + 1, self._plan.micro_batches("train", step + 1)
+        else:
+            work, count = step, self._plan.micro_batches("eval", 0) if kind == "evaluate" else 1
+        return Shared(self._leases, (kind, work), count, step, self._moved)
+
+    def _record_step(self, record: Record) -> None:
+        verdicts.count_step(self.progress, record)
+        self._outlet.record(Stepped(record))
+        if note := verdicts.judge_step(self.progress, self._facts, record["step"], record):
+            self._outlet.announce(note)
+
+    def _note_hardware(self, names: list[str]) -> None:
+        if not self._setup.synchronous or self.progress.mixed:
+            return
+        for name in filter(self.members.__contains__, names):
+            arithmetic = self.members[name][1].arithmetic
+            self._arithmetic = self._arithmetic or arithmetic
+            if arithmetic != self._arithmetic and not self.progress.mixed:
+                self.progress.mixed = True
+                note = f"{name} has {arithmetic}, and the run began with {self._arithmetic}"
+                self._outlet.announce(Log("WARNING", f"{note}: it is now exact only to rounding"))
+
+    def _samples(self, split: Split, batch: int) -> int:
+        return len(self._plan.batch(split, batch))
+
+    def _head(self, split: Split, batch: int) -> Record:
+        return {
+            "step": self.progress.step,
+            "epoch": self._plan.epoch(batch),
+            "samples": self._samples(split, batch),
+            "workers": len(self._leases.trainers),
+        }
+
+    def _tail(self, split: Split, leases: list[Lease]) -> Record:
+        nothing = {"micro_batches": 0, "samples": 0} | dict.fromkeys(PHASES, 0.0)
+        members = {name: dict(nothing) for name in self._leases.trainers}
+        for lease in leases:
+            figures, numbers = members.setdefault(lease.trainer, dict(nothing)), lease.numbers
+            positions = self._plan.positions(split, lease.work[1], numbers.start, numbers.stop)
+            figures["micro_batches"] += len(numbers)
+            figures["samples"] += len(positions)
+            for phase, seconds in lease.done.seconds.items() if lease.done else ():
+                figures[phase] = round(figures[phase] + seconds, 6)
+        seconds, self._recorded_at = self._leases.now - self._recorded_at, self._leases.now
+        return {"seconds": round(seconds, 6), "members": members}

@@ -1,0 +1,193 @@
+"""The driver's dealings with its servers: finding, restoring, copying and exporting the state.
+
+Each of them is a *script*: a generator that yields while it waits for answers. Any change of the
+servers raises `UpsetError` inside it, and the driver starts over by finding the state.
+"""
+
+import copy
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from instep.errors import RunError
+from instep.events import Evaluated, Log, Record, Stepped
+from instep.hosting.news import End, Save
+from instep.plan import Progress
+from instep.server.control import messages as m
+from instep.server.control.leases import Leases
+from instep.server.control.placement import Found, furthest_whole, next_copy, spread
+from instep.server.control.setup import Setup
+
+T = TypeVar("T")
+Script = Generator[None, None, T]
+
+_MOST_SETBACKS = 3  # With no new step between them.
+
+
+class UpsetError(Exception):
+    pass
+
+
+class Outlet(Protocol):
+    """The host, as its driver sees it."""
+
+    saved: int  # The step of the newest checkpoint, or 0.
+
+    def to_members(self, members: list[str], message: Any) -> None: ...
+
+    def announce(self, log: Log) -> None: ...
+
+    def record(self, event: Stepped | Evaluated) -> None: ...
+
+    def resume(self, progress: Progress) -> None:
+        """The run goes on from here, whatever has been recorded."""
+
+    def save(self, checkpoint: Save) -> None: ...
+
+    def stored(self) -> Save | None: ...
+
+    def conclude(self, end: End) -> None: ...
+
+
+class Server(NamedTuple):
+    host: str
+    addresses: tuple[str, ...]
+
+
+class Fleet:
+    def __init__(self, setup: Setup, outlet: Outlet, leases: Leases, patient_until: float) -> None:
+        """Until `patient_until`, servers that hold the state may be on their way."""
+        self._setup, self._outlet, self._leases = setup, outlet, leases
+        self.patient_until = patient_until
+        self.servers: dict[str, Server] = {}
+        self.holders: list[list[str]] = []  # By shard.
+        self.position: m.Position | None = None
+        self.upset = False
+        self._answers: dict[m.Id, dict[str, Any]] = {}
+        self._setbacks, self._furthest = 0, 0
+        self._said = ""
+
+    @property
+    def serving(self) -> list[str]:
+        return [name for names in self.holders for name in names]
+
+    def wait(self) -> Script[None]:
+        yield
+        if self.upset:
+            raise UpsetError
+
+    def heard(self, name: str, answer: m.Answer) -> None:
+        if name in self._answers.get(answer.id, ()):
+            self._answers[answer.id][name] = answer
+
+    def post(self, id_: m.Id, names: list[str], question: m.ToServer) -> None:
+        self._answers.setdefault(id_, {}).update(dict.fromkeys(names))
+        self._outlet.to_members(names, question)
+
+    def collect(self, id_: m.Id) -> Script[dict[str, Any]]:
+        while any(answer is None for answer in self._answers[id_].values()):
+            yield from self.wait()
+        return self._answers.pop(id_)
+
+    def ask(self, names: list[str], make: Callable[[m.Id], m.ToServer]) -> Script[dict[str, Any]]:
+        self.post(id_ := self._leases.new_id(), names, make(id_))
+        return (yield from self.collect(id_))
+
+    def find(self) -> Script[tuple[Found | None, Record | None]]:
+        """Bring the holders of the furthest state to it. Returns it, and its step's record."""
+        self.upset, self.holders, self._answers = False, [], {}
+        standings: dict[str, m.Standing] = yield from self.ask(list(self.servers), m.Detach)
+        found = furthest_whole(standings, self._setup.shards)
+        if found is None or found.position.progress.step < self._outlet.saved:
+            return None, None
+        records = {name: standings[name].record for name in found.holders[0]}
+        lagging = [
+            n for ns in found.holders for n in ns if standings[n].summed == found.position.id
+        ]
+        if lagging and found.last is not None:
+            self.post(found.position.id, lagging, found.last)
+            applied = yield from self.collect(found.position.id)
+            records |= {name: applied[name].record for name in records if name in applied}
+        self.holders = [spread(names, self._hosts, self._setup.copies) for names in found.holders]
+        return found, next(filter(None, records.values()), None)
+
+    def restore(self, reached: int) -> Script[m.Position]:
+        """From the checkpoint, or from nothing. `reached` is the last step that was recorded."""
+        shards = self._setup.shards
+        while self._leases.now < self.patient_until:
+            yield from self.wait()
+        # A run that is asked for replicas does not begin without them.
+        while len(self.servers) < (wanted := shards if reached else shards * self._setup.copies):
+            self._say("INFO", f"waiting for servers: there are {len(self.servers)} of {wanted}")
+            yield from self.wait()
+        stored = self._outlet.stored()
+        progress = copy.copy(stored.progress) if stored else Progress()
+        pieces = list(stored.snapshot) if stored else []
+        position = m.Position(self._leases.new_id(), progress)
+        names = spread(list(self.servers), self._hosts, shards)
+        for shard, name in enumerate(names):
+            assume = m.Assume(id=position.id, shard=shard, position=position, pieces=pieces)
+            self.post(position.id, [name], assume)
+        yield from self.collect(position.id)
+        self.holders = [[name] for name in names]
+        if self.position is not None or reached > progress.step:
+            self._count_setback(reached, progress.step)
+        return position
+
+    def replenish(self, position: m.Position) -> Script[None]:
+        copies, hosts = self._setup.copies, self._hosts
+        while (wanted := next_copy(self.holders, hosts, copies)) is not None:
+            shard, spare = wanted
+            donor = self.holders[shard][0]
+            state = (yield from self.ask([donor], lambda id_: m.Export(id_, "state")))[donor]
+            if state.error is not None:
+                raise RunError(f"there can be no replicas: {state.error}")
+            id_ = self._leases.new_id()
+            assume = m.Assume(
+                id=id_, shard=shard, position=position, copied=True, pieces=state.pieces
+            )
+            self.post(id_, [spare], assume)
+            yield from self.collect(id_)
+            self.holders[shard] = spread([*self.holders[shard], spare], hosts, copies)
+            if step := position.progress.step:
+                self._say("INFO", f"{spare} holds a copy of shard {shard}, from step {step}")
+        if lacking := [str(n) for n, names in enumerate(self.holders) if len(names) < copies]:
+            self._say("WARNING", f"shard {', '.join(lacking)} lacks a replica until a server comes")
+        self._leases.contacts = [
+            m.Contact(name, shard, self.servers[name].addresses)
+            for shard, names in enumerate(self.holders)
+            for name in names
+        ]
+
+    def export(self, what: m.What) -> Script[m.Exported]:
+        """A snapshot or a model file, as one process that had it all would write it."""
+        names = [copies[0] for copies in self.holders]
+        parts: dict[str, m.Exported] = yield from self.ask(names, lambda id_: m.Export(id_, what))
+        if failed := [part for part in parts.values() if part.error is not None]:
+            return failed[0]
+        if len(names) == 1:
+            return parts[names[0]]
+        sizes = tuple(sum(map(len, parts[name].pieces)) for name in names)
+        pieces = [piece for name in names for piece in parts[name].pieces]
+        merged = yield from self.ask(
+            names[:1], lambda id_: m.Merge(id=id_, what=what, sizes=sizes, pieces=pieces)
+        )
+        return merged[names[0]]  # type: ignore[no-any-return]
+
+    @property
+    def _hosts(self) -> dict[str, str]:
+        return {name: server.host for name, server in self.servers.items()}
+
+    def _count_setback(self, reached: int, step: int) -> None:
+        self._setbacks = 1 if reached > self._furthest else self._setbacks + 1
+        self._furthest = max(self._furthest, reached)
+        if self._setbacks >= _MOST_SETBACKS:
+            note = f"a shard was lost {self._setbacks} times with no step past {self._furthest}"
+            raise RunError(note)
+        where = f"the checkpoint of step {step}" if step else "its start"
+        note = f"a shard was lost after step {reached}: the run goes back to {where}"
+        self._outlet.announce(Log("WARNING", note))
+
+    def _say(self, level: str, text: str) -> None:
+        if text != self._said:
+            self._said = text
+            self._outlet.announce(Log(level, text))

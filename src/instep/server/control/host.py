@@ -1,0 +1,378 @@
+"""All the logic of one `train` or `join` command: events and the time in, actions out.
+
+A host stands between its own workers and the driver, which it has while it leads. Any host with
+servers may come to lead, so each of those keeps the checkpoints. A host of trainers alone only
+follows, and waits a while for the run to come back if it finds no leader.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from instep.errors import JobError, RunError, TaintedError
+from instep.events import Evaluated, Log, Stepped
+from instep.hosting import news as a
+from instep.hosting.ledger import Entry, Ledger, Records
+from instep.hosting.messages import Facts, Fatal, Logs, Retiring, error_of
+from instep.net.membership import Membership
+from instep.net.message import Message
+from instep.net.peers import Closed, Dropped, Heard, Peer, Refused, Say
+from instep.plan import Progress, difference
+from instep.server.control import messages as m
+from instep.server.control.driver import Driver
+from instep.server.control.setup import Setup
+from instep.server.control.status import HERE, describe_run
+
+_ORPHAN_TIMEOUTS = 24  # That a host of trainers waits for a leader.
+_COMING_SECONDS = 60.0  # For a host that was still loading the job when the run ended.
+_SERVERS_OWN = ("optimizer", "optimizer group", "scheduler", "parameter", "buffer")
+
+
+class Host:
+    def __init__(
+        self,
+        setup: Setup,
+        me: Peer,
+        enter: m.Enter,
+        mark: tuple[int, int],
+        stored: Callable[[], a.Save | None],
+        now: float,
+    ) -> None:
+        """`mark` is that of the checkpoint that `stored` gives, or of a run that has not begun."""
+        self._setup, self._enter, self.stored, self._now = setup, enter, stored, now
+        self._actions: list[Any] = []
+        self._emit = self._actions.append
+        self.membership = Membership(me, setup.timeout, self, self._emit)
+        self.ledger, self.saved = Ledger(mark, self._emit), mark[0]
+        self.driver: Driver | None = None
+        self.uplink: str | None = None  # Once the leader has welcomed this host.
+        self._terms = itertools.count()
+        self._residents: dict[str, m.Ready | None] = {}
+        self._offered: set[str] = set()
+        self._keepers: dict[str, int] = {}  # Followers with servers: the `Saved` that each owes.
+        self._chronicle: list[Entry] = []  # The longest that a follower has brought.
+        self._search: tuple[list[str], bool] | None = None
+        self._orphaned_at: float | None = None
+        self._search_at: float | None = None
+        self._leaving = self._has_been_led = False
+        self._ended_at = now
+        self._end: a.End | None = None
+        self._over: m.Over | None = None
+
+    @property
+    def deadline(self) -> float | None:
+        times = [self.membership.deadline, self._search_at]
+        times += self.driver.deadlines if self.driver else []
+        times += [self._ended_at + _COMING_SECONDS] if self._end else []
+        return min((time for time in times if time and time > self._now), default=None)
+
+    def start(self, addresses: Iterable[str], founder: bool) -> None:
+        self._search, self._search_at = (list(addresses), founder), self._now
+
+    def handle(self, events: Iterable[a.Input], now: float) -> list[Any]:
+        self._now = now
+        if self._search_at is not None and now >= self._search_at:
+            self._search_at = None
+            self._guarded(self.membership.start, *(self._search or ([], False)), now)
+            self._search = None
+        for event in events:
+            self._guarded(self._take, event)
+        self._guarded(self.membership.tick, now)
+        self._offer()
+        if self.driver is not None:
+            self.driver.advance(now)
+        if self._end is not None and not self._is_awaited():
+            self.membership.leave()
+            self._emit(self._end)
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+        """Membership raises when it finds no leader, and this host may not be one."""
+        try:
+            action(*arguments)
+        except RunError as error:
+            since, timeout = self._orphaned_at, self._setup.timeout
+            if since is None or self._now >= since + _ORPHAN_TIMEOUTS * timeout:
+                self._leave(a.End(error=error if since is None else _gone_for_good(error)))
+            else:
+                self._search_at = self._now + min(timeout, 1.0)
+
+    def _take(self, event: a.Input) -> None:
+        match event:
+            case a.Received(member, message) if member in self._residents:
+                self._from_worker(member, message)
+            case Heard(link, message):
+                self._from_host(link, message)
+            case Closed(link, why):
+                self.membership.closed(link, why, self._now)
+            case a.Arrived(members):
+                self._residents |= dict.fromkeys(members)
+                self._emit(a.Send(members, self._enter))
+            case a.Lost(member):
+                self._lose(member)
+            case a.Logged(records) if self.uplink is not None:
+                self._emit(Say([self.uplink], Logs(records)))
+            case a.Deserted(role) if not (self.membership.followers or self._is_of_use(role)):
+                kind = "server" if role == a.SERVER else "worker"
+                error = RunError(f"every {kind} was lost, after step {self.ledger.mark[0]}")
+                self._stop(a.End(error=error))
+            case a.Interrupted():
+                self._stop(a.End())
+
+    def _is_of_use(self, lacking: str) -> bool:
+        """Whether this host is of use to another's driver, with no worker of the `lacking` role."""
+        return self.uplink is not None and any(a.role_of(n) != lacking for n in self._residents)
+
+    # The host's own workers.
+
+    def _from_worker(self, member: str, message: Message) -> None:
+        if isinstance(message, m.Ready):
+            self._residents[member] = message
+        elif isinstance(message, Retiring):
+            others = [n for n in self._residents if n != member and a.role_of(n) == a.TRAINER]
+            if a.role_of(member) == a.SERVER or not (others or self.membership.followers):
+                self._stop(a.End())
+            else:
+                self._emit(a.Dismiss(member, "has left, on SIGTERM"))
+                self._lose(member)
+        elif isinstance(message, Fatal):
+            self._lose(member)
+            self._stop(a.End(error=error_of(message)))
+        elif member in self._offered and isinstance(message, m.ToDriver):
+            self._to_driver(member, message)
+
+    def _offer(self) -> None:
+        """Workers that arrived together are offered together, so that a step has them all."""
+        if (self.driver or self.uplink) and all(self._residents.values()):
+            for name in [name for name in self._residents if name not in self._offered]:
+                self._offered.add(name)
+                self._to_driver(name, self._residents[name])
+
+    def _lose(self, member: str) -> None:
+        self._residents.pop(member, None)
+        if member in self._offered:
+            self._offered.remove(member)
+            self._to_driver(member, None)
+
+    def _to_driver(self, member: str, message: m.ToDriver | None, link: str = HERE) -> None:
+        if self.driver is None:
+            if self.uplink is not None:
+                self._emit(Say([self.uplink], m.Relay.of([member], message)))
+        elif message is None:
+            self.driver.lose(member)
+        else:
+            self.driver.receive(link, member, message, self._now)
+
+    # What the driver asks of its host.
+
+    def to_members(self, members: list[str], message: Any) -> None:
+        by_link = defaultdict(list)
+        for name in members:
+            if self.driver is not None and name in self.driver.members:
+                by_link[self.driver.members[name][0]].append(name)
+        for link, names in by_link.items():
+            here = link == HERE
+            self._emit(a.Send(names, message) if here else Say([link], m.Relay.of(names, message)))
+
+    def announce(self, log: Log) -> None:
+        self._emit(log)
+        self._tell_followers(Logs([log]))
+
+    def record(self, event: Stepped | Evaluated) -> None:
+        self._tell_followers(Records(self.ledger.add(event, self._now)))
+
+    def resume(self, progress: Progress) -> None:
+        theirs, self._chronicle = self._chronicle, []
+        if theirs and self.ledger.mark[0] + 1 < progress.step <= theirs[-1].step + 1:
+            self.ledger.adopt(theirs, self._now)
+        self.ledger.rewind(progress.mark)
+        self._tell_followers(m.Chronicle(self._entries()))
+
+    def save(self, checkpoint: a.Save) -> None:
+        self.saved = checkpoint.progress.step
+        self._emit(checkpoint)
+        self._send_checkpoint(list(self._keepers), checkpoint)
+
+    def conclude(self, end: a.End) -> None:
+        """An outcome or an error ends the run for every host."""
+        self._end, self._ended_at, self.driver = end, self._now, None
+        if (outcome := end.outcome) is not None:
+            step, digest, model = outcome.step, outcome.digest, list(outcome.model)
+            self._over = m.Over(step=step, digest=digest, exact=outcome.exact, pieces=model)
+        elif (error := end.error) is not None:
+            kinds = isinstance(error, JobError), isinstance(error, TaintedError)
+            self._over = m.Over(failure=Fatal(str(error), *kinds), pieces=[])
+        self.membership.retire()
+        if self._over is not None:
+            self._emit(Say(list(self.membership.followers), self._over, in_background=True))
+
+    # Other hosts.
+
+    def _from_host(self, link: str, message: Message) -> None:
+        membership, now = self.membership, self._now
+        is_uplink, is_follower = link == membership.uplink, link in membership.followers
+        match message:
+            case m.Relay(members=members) if is_uplink and (opened := message.opened()):
+                self._emit(a.Send([name for name in members if name in self._offered], opened))
+            case m.Relay(members=[member]) if is_follower:
+                if (opened := message.opened()) is None or isinstance(opened, m.ToDriver):
+                    self._to_driver(member, opened, link)
+            case Records(entries) if is_uplink:
+                self.ledger.merge(entries, now)
+            case m.Chronicle(entries) if is_uplink:
+                self.ledger.adopt(entries, now)
+            case Logs(records) if is_uplink or is_follower:
+                self._actions += [msgspec.structs.replace(log, time=None) for log in records]
+            case m.Enrol():
+                self._enrol(link, message)
+            case m.Welcome(saved) if is_uplink and membership.leader:
+                self.uplink, self._orphaned_at, membership.belongs = link, None, self._setup.serves
+                self._emit(Log("INFO", f"the driver is on {membership.leader.name}"))
+                if self._setup.serves and self.saved > saved:
+                    self._send_checkpoint([link], self.stored())
+            case m.Saved(progress=progress) if is_uplink or is_follower:
+                self._keep(link, a.Save(progress, message.pieces))
+            case m.Kept() if link in self._keepers:
+                self._keepers[link] -= 1
+            case m.Leaving() if is_follower and self.driver:
+                self.driver.save_soon()
+            case m.Over(failure=None) if is_uplink:
+                stale = not self._setup.synchronous
+                outcome = a.Outcome(
+                    message.step, message.digest, message.exact, message.pieces, stale
+                )
+                self._leave(a.End(outcome))
+            case m.Over(failure=Fatal() as failure) if is_uplink:
+                self._leave(a.End(error=error_of(failure)))
+            case Refused() if is_uplink:
+                self._orphaned_at = None
+                membership.heard(link, message, now)
+            case _:
+                membership.heard(link, message, now)
+
+    def _enrol(self, link: str, message: m.Enrol) -> None:
+        if not self.membership.leading or (self._end and not self._over):
+            self._emit(Say([link], Dropped()))
+            return
+        if found := _difference(self._setup.facts, message.facts):
+            self._emit(Say([link], Refused(f"it has another job: {found}")))
+            self._emit(Log("WARNING", f"{message.peer.name} has another job, and was refused"))
+            return
+        self._emit(Log("INFO", f"{message.peer.name} has joined"))
+        self.membership.accept(link, message.peer)
+        self._emit(Say([link], m.Welcome(self.saved)))
+        self._chronicle = max(self._chronicle, message.entries, key=_last_step)
+        # Records that are ahead of this host's stay until the driver has seen whose state is kept.
+        if (message.saved or 0) <= self.saved:
+            self._emit(Say([link], m.Chronicle(self._entries())))
+        if message.saved is not None:
+            self._keepers[link] = 0
+            if message.saved < self.saved:
+                self._send_checkpoint([link], self.stored())
+        if self._over is not None:
+            self._emit(Say([link], self._over, in_background=True))
+
+    def _keep(self, link: str, checkpoint: a.Save) -> None:
+        if link == self.uplink:
+            self.saved = checkpoint.progress.step
+            self._emit(checkpoint)
+            self._emit(Say([link], m.Kept()))
+            if self._leaving:
+                self._leave(a.End())
+        elif self.driver is not None and checkpoint.progress.step > self.saved:
+            self.save(checkpoint)
+            self.driver.fleet.upset = True  # The servers may be behind it.
+
+    def _send_checkpoint(self, links: list[str], checkpoint: a.Save | None) -> None:
+        if checkpoint is not None and links:
+            saved = m.Saved(progress=checkpoint.progress, pieces=list(checkpoint.snapshot))
+            self._emit(Say(links, saved, in_background=True))
+            self._keepers |= {
+                link: self._keepers[link] + 1 for link in self._keepers.keys() & links
+            }
+
+    def _tell_followers(self, message: Message) -> None:
+        if self.membership.followers:
+            self._emit(Say(list(self.membership.followers), message))
+
+    def _entries(self) -> list[Entry]:
+        return self.ledger.since((0, -1), self._now)
+
+    def lead(self) -> None:
+        name, term = self.membership.me.name, next(self._terms)
+        taken_over, self._has_been_led = self._has_been_led, True
+        if taken_over:
+            self._emit(Log("WARNING", f"the driver is now on this host, {name}"))
+        patience = 2 * self._setup.timeout * taken_over
+        self.driver = Driver(self._setup, f"{name}.{term}", self, self.ledger, patience, self._now)
+
+    def follow(self, link: str) -> None:
+        self._has_been_led = True
+        serves, me = self._setup.serves, self.membership.me
+        saved, entries = (self.saved, self._entries()) if serves else (None, [])
+        self._emit(Say([link], m.Enrol(me, self._setup.facts, saved, entries)))
+
+    def adrift(self) -> None:
+        if self.uplink is not None and not self._setup.serves:
+            self._orphaned_at = self._now
+        self.driver = self.uplink = None
+        self._offered, self._keepers = set(), {}
+        if self._leaving:
+            self._end, self._ended_at = a.End(), self._now
+
+    def follower_lost(self, link: str, peer: Peer, left: bool) -> None:
+        self._keepers.pop(link, None)
+        if (driver := self.driver) is not None:
+            how = ("INFO", "has left") if left else ("WARNING", "was lost")
+            self.announce(Log(how[0], f"{peer.name} {how[1]}"))
+            for name in [name for name, (host, _) in driver.members.items() if host == link]:
+                driver.lose(name)
+
+    def about(self) -> dict[str, Any]:
+        return describe_run(self._setup, self.membership, self.driver, self.ledger)
+
+    # The end.
+
+    def _stop(self, end: a.End) -> None:
+        """Leave, but first have a checkpoint made if this host's servers may be needed for one."""
+        if self.driver is not None:
+            self.driver.stop(end)
+        elif self.uplink and self._setup.serves and self.ledger.mark[0] and end.error is None:
+            self._leaving = True
+            self._emit(Say([self.uplink], m.Leaving()))
+        elif self._end is None:
+            self._leave(end)
+
+    def _leave(self, end: a.End) -> None:
+        self.adrift()
+        self._end, self._ended_at, self._over = end, self._now, None
+        self.membership.leave()
+
+    def _is_awaited(self) -> bool:
+        if self._over is None:
+            return any(self._keepers.values())
+        coming = self.membership.expects_callers and self._now < self._ended_at + _COMING_SECONDS
+        return bool(self.membership.followers) or coming
+
+
+def _difference(ours: Facts, theirs: Facts) -> str | None:
+    """A host of trainers builds no optimizer, and no model if that is remote."""
+    here, there = ours.description(), theirs.description()
+    for key in _SERVERS_OWN:
+        if key not in there:
+            del here[key]
+    return difference(here, there, words="is {} in the run, and {} here")
+
+
+def _last_step(entries: list[Entry]) -> int:
+    return entries[-1].step if entries else 0
+
+
+def _gone_for_good(error: RunError) -> RunError:
+    reasons = str(error).removeprefix("cannot join the run: ")
+    return RunError(f"every host with servers is gone, and none has come back: {reasons}")

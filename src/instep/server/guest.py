@@ -1,0 +1,167 @@
+"""One lease's use of a remote model, on the server.
+
+For each call the model's modules are given the lease's own parameters and buffers. The parameters
+are those of its version, which no step writes to. So neither a step nor another trainer can change
+anything between a forward pass and its backward pass.
+"""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from instep.compute.buffers import Buffers, Values
+from instep.compute.layout import Layout
+from instep.compute.passes import AUTOCAST, evaluating
+from instep.compute.seeding import seed_generators
+from instep.compute.tally import Tally
+from instep.errors import describe
+from instep.events import sendable
+from instep.server import requests as r
+from instep.server.nests import map_tensors, tensors_in
+from instep.server.pushes import Sums
+from instep.server.shard import Shard
+from instep.server.versions import Version
+from instep.shuffle import derive_key
+from instep.state import codec
+from instep.tree import Forest, Node
+
+_NOTHING = object()
+
+
+class Guest:
+    def __init__(self, shard: Shard, version: Version) -> None:
+        self._replica, self._model = shard.replica, shard.replica.model
+        leaves = {
+            id(p): nn.Parameter(version.weights.get(name, p.detach()), name in shard.numbers)
+            for name, p in shard.parameters.items()
+        }
+        self._own: list[tuple[nn.Module, dict[str, Any]]] = []
+        for path, module in self._model.named_modules():
+            parameters = {key: leaves.get(id(p)) for key, p in module._parameters.items()}
+            values = {
+                key: version.buffers.get(f"{path}.{key}".lstrip(".")) for key in module._buffers
+            }
+            buffers = {key: b if b is None else b.clone() for key, b in values.items()}
+            self._own.append((module, {"_parameters": parameters, "_buffers": buffers}))
+        with self._moved_in():
+            self._layout = Layout(self._model, (p for p in leaves.values() if p.requires_grad))
+            self._buffers = Buffers(self._model, self._replica.job.merge_buffer)
+            self._untouched = self._layout.versions()
+        self._graphs: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # Outputs and inputs.
+        self._calls = itertools.count()
+        self._seeded = 0, 0  # The micro-batch's seed, and the calls that it has made.
+        self._chain: Values = {}
+        self._forest: Forest[Tally] | None = None
+
+    def answer(self, wish: r.Wish) -> r.Answer:
+        try:
+            with self._moved_in():
+                match wish:
+                    case r.Look(path):
+                        return self._look(path)
+                    case r.Invoke():
+                        return self._invoke(wish)
+                    case r.Reverse():
+                        return self._reverse(wish)
+                    case r.Conclude():
+                        return self._conclude(wish)
+        except Exception as error:  # noqa: BLE001 - The model may raise anything.
+            raise r.RefusedError(r.Refusal(sendable(describe(error)), "model")) from None
+        return None
+
+    def complete(self, sums: Sums, void: bool) -> None:
+        """Add the gradients and buffers to a push, which has only the losses."""
+        for node, tally in sums.items():
+            assert self._forest is not None
+            own = self._forest.values[node]
+            tally.buffers = own.buffers
+            if not void:
+                tally.dense, tally.loose = own.dense, own.loose
+
+    def _look(self, path: r.Path) -> r.Seen:
+        target = self._find(path)
+        if target is _NOTHING:
+            return r.Seen("nothing")
+        if isinstance(target, nn.Module) or inspect.ismethod(target):
+            return r.Seen("part")
+        return r.Seen("tensor" if isinstance(target, Tensor) else "value")
+
+    def _invoke(self, wish: r.Invoke) -> r.Result:
+        target, (arguments, generator) = self._find(wish.path), codec.loads(wish.content)
+        given = tensors_in(arguments)
+        inputs = [given[place].requires_grad_() for place in wish.tracked]
+        owner = target if isinstance(target, nn.Module) else self._find(wish.path[:-1])
+        device = next((p.device for p in owner.parameters()), self._replica.device)
+        self._seed(generator, device)
+        dtype = AUTOCAST.get(self._replica.job.precision)
+        with (
+            contextlib.nullcontext() if wish.training else evaluating(self._model),
+            torch.set_grad_enabled(wish.recording),
+            torch.autocast(device.type, dtype, enabled=wish.autocast and dtype is not None),
+        ):
+            # A model may write to its input, which a leaf would not allow.
+            args, kwargs = map_tensors(lambda t: t.to(device, copy=t.requires_grad), arguments)
+            called = isinstance(target, nn.Module) or inspect.ismethod(target)
+            result = map_tensors(lambda t: t, target(*args, **kwargs) if called else target)
+        outputs, call = tensors_in(result), next(self._calls)
+        tracked = [n for n, output in enumerate(outputs) if output.requires_grad and wish.recording]
+        if tracked:
+            self._graphs[call] = [outputs[place] for place in tracked], inputs
+        return r.Result(codec.dumps([result, torch.get_rng_state()]), call, tuple(tracked))
+
+    def _reverse(self, wish: r.Reverse) -> r.Result:
+        if wish.call not in self._graphs:
+            raise RuntimeError("a call of a remote model can be differentiated only once")
+        outputs, inputs = self._graphs.pop(wish.call)
+        pairs = zip(outputs, codec.loads(wish.content), strict=True)
+        used = [(output, slope.to(output.device)) for output, slope in pairs if slope is not None]
+        torch.autograd.backward([pair[0] for pair in used], [pair[1] for pair in used])
+        return r.Result(codec.dumps([tensor.grad for tensor in inputs]))
+
+    def _conclude(self, wish: r.Conclude) -> r.Concluded:
+        self._graphs.clear()
+        self._layout.refuse_changes(self._untouched)
+        tally, moved = self._layout.collect(wish.factor), self._buffers.moved(self._chain)
+        tally.buffers = self._buffers.change(moved)
+        self._buffers.put_back()
+        if wish.chained:
+            self._chain = moved
+            self._buffers.write(moved)
+        name = next(iter(tally.buffers.final), None)
+        self._forest = self._forest or Forest(wish.count, Tally.absorb)
+        self._forest.add(Node(wish.number, wish.number + 1), tally)
+        return r.Concluded(name)
+
+    def _seed(self, generator: Tensor, device: torch.device) -> None:
+        """torch's generator goes on from the trainer's, as if the model were there."""
+        torch.set_rng_state(generator)
+        seed = torch.initial_seed()
+        calls = self._seeded[1] if seed == self._seeded[0] else 0
+        seed_generators(derive_key(seed, calls) if calls else seed, device)
+        torch.set_rng_state(generator)
+        self._seeded = seed, calls + 1
+
+    def _find(self, path: r.Path) -> Any:
+        """Only through modules, and to no private name."""
+        target: Any = self._model
+        for step in path:
+            if not isinstance(target, nn.Module) or str(step).startswith("_"):
+                return _NOTHING
+            target = target[step] if isinstance(step, int) else getattr(target, step, _NOTHING)  # type: ignore[index]
+        return target
+
+    @contextlib.contextmanager
+    def _moved_in(self) -> Iterator[None]:
+        former = [{key: vars(module)[key] for key in own} for module, own in self._own]
+        for module, own in self._own:
+            vars(module).update(own)
+        try:
+            yield
+        finally:
+            for (module, _), theirs in zip(self._own, former, strict=True):
+                vars(module).update(theirs)

@@ -1,0 +1,112 @@
+"""A server's open leases: what each one's trainer may pull, and the one push that it may leave.
+
+The driver opens as many leases as it has trainers, and a lease holds one version, one push and one
+reply. That is all that a trainer can make a server keep.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from instep.compute.replica import norms_of
+from instep.compute.tally import Tally
+from instep.events import Record
+from instep.server import requests as r
+from instep.server.cargo import Board, Cargo, open_board, pack
+from instep.server.control import messages as m
+from instep.server.guest import Guest
+from instep.server.pushes import Sums, check_finite, read_push
+from instep.server.settings import ParameterServer
+from instep.server.shard import Shard
+from instep.server.versions import Version, Versions
+from instep.tree import fold
+
+Goods = tuple[r.Answer, Cargo, list[Any]]
+
+
+@dataclass
+class Loan:
+    version: Version
+    reply: r.Reply | None = None
+    sums: Sums | None = None
+    void: bool = False
+    guest: Guest | None = None
+
+
+@dataclass
+class _Summed:
+    id: m.Id
+    total: Tally
+    gradients: dict[int, Tensor]
+    read: Version
+
+
+class Loans:
+    def __init__(self, shard: Shard, settings: ParameterServer) -> None:
+        self.shard, self._remote = shard, settings.remote
+        self._versions = Versions(shard, settings)
+        self.open: dict[m.Id, Loan] = {}
+        self.summed: _Summed | None = None
+        self._probe = Board(1)
+
+    def lend(self, lease: m.Id) -> None:
+        self.open[lease] = Loan(self._versions.latest(self._lent()))
+
+    def sum(self, order: m.Sum) -> list[tuple[int, float]]:
+        """Closes the leases. Returns the norm of each piece of their mean gradient."""
+        loans = [self.open.pop(lease) for lease in order.leases]
+        sums = [item for loan in loans for item in (loan.sums or {}).items()]
+        total, read = fold(order.micro_batches, sums, Tally.absorb), loans[0].version
+        gradients = self.shard.replica.mean_gradients(total, order.samples, read.scale)
+        self.summed = _Summed(order.id, total, gradients, read)
+        if any(loan.void for loan in loans):
+            return [(0, math.inf)]
+        return list(zip(gradients, norms_of(gradients), strict=True))
+
+    def apply(self, order: m.Apply) -> Record:
+        summed, self.summed = self.summed, None
+        assert summed is not None and summed.id == order.position.id
+        result = self._versions.step(
+            summed.total, summed.gradients, order.norm, summed.read, self._lent()
+        )
+        own = {f"user_{key}" if key in order.tail else key: value for key, value in result.items()}
+        return order.head | own | order.tail
+
+    def grant(self, loan: Loan, wish: r.Wish, tensors: list[Tensor]) -> Goods:
+        """Raises `RefusedError`, and then nothing has changed."""
+        versions, version = self._versions, loan.version
+        match wish:
+            case r.Greet(probe):
+                card = None if open_board(probe) is None else self._probe.card
+                return r.Greeting(list(self.shard.pieces.values()), card), *pack([])
+            case r.Pull() if self._remote:
+                return r.Weights(version.scale, b""), *pack([])
+            case r.Pull(near, constants):
+                assert version.board is not None
+                weights = r.Weights(version.scale, versions.rest(version, constants))
+                return weights, *version.board.send(versions.cargo, near)
+            case r.Rows(table):
+                return None, *pack([versions.rows(version, table, self._numbers(table, tensors))])
+            case r.Push(_, void):
+                sums = read_push(wish, tensors, self.shard)
+                if loan.guest is not None:
+                    loan.guest.complete(sums, void)
+                check_finite(sums, self.shard, void)
+                loan.sums, loan.void = sums, void
+                return None, *pack([])
+        if not self._remote:
+            raise r.RefusedError(r.Refusal("the model is not remote"))
+        loan.guest = loan.guest or Guest(self.shard, version)
+        return loan.guest.answer(wish), *pack([])
+
+    def _numbers(self, table: str, tensors: list[Tensor]) -> Tensor:
+        (numbers,), piece = tensors, self.shard.pieces.get(table)
+        if piece is None or piece.kind != "table" or numbers.dtype != torch.int64:
+            raise r.RefusedError(r.Refusal(f"this server has no such rows of {table}"))
+        return numbers
+
+    def _lent(self) -> set[Version]:
+        return {loan.version for loan in self.open.values()}

@@ -1,0 +1,69 @@
+"""The process of a server or of a trainer."""
+
+from collections import deque
+from typing import Any, NoReturn
+
+import msgspec
+
+from instep.compute.replica import Replica
+from instep.errors import JobError
+from instep.hosting.news import SERVER, role_of
+from instep.hosting.process import Line, Loaded, serve
+from instep.job import BatchLoss
+from instep.net.addresses import address_towards
+from instep.net.link import Bell, wait
+from instep.server.control import messages as m
+from instep.server.mirror import Mirror
+from instep.server.server import Server
+from instep.server.settings import ParameterServer
+from instep.server.trainer import Trainer
+
+
+def main(raw_orders: Any) -> NoReturn:
+    serve(raw_orders, m.ToWorker, _work)
+
+
+def _work(loaded: Loaded, line: Line) -> None:
+    settings = msgspec.convert(loaded.orders.brief, ParameterServer)
+    if settings.remote and isinstance(loaded.job.loss, BatchLoss):
+        raise JobError("a remote model cannot be trained with a BatchLoss")
+    (_serve if role_of(loaded.orders.name) == SERVER else _train)(loaded, settings, line)
+
+
+def _train(loaded: Loaded, settings: ParameterServer, line: Line) -> None:
+    mirror = Mirror(loaded.job, loaded.device, settings.remote)
+    hello = loaded.hello(None if settings.remote else mirror.held)
+    trainer = Trainer(mirror, settings, loaded.batches, loaded.loader, line.send)
+    line.greet(hello, trainer.deliver)
+    trainer.run(m.Ready(hello.profile))
+
+
+def _serve(loaded: Loaded, settings: ParameterServer, line: Line) -> None:
+    unused, hello = _replicate(loaded, settings.remote)
+    orders: deque[Any] = deque()
+    bell = Bell()
+
+    def deliver(order: Any) -> None:
+        orders.append(order)
+        bell.ring()
+
+    def build() -> Replica:
+        return unused.pop() if unused else Replica(loaded.job, loaded.device, settings.remote)
+
+    line.greet(hello, deliver)
+    while not orders:
+        bell.clear(wait(bell.sources, None))
+    if isinstance(enter := orders.popleft(), m.Enter):
+        if not enter.interface:  # Ray chose this machine.
+            interface = address_towards(loaded.orders.address.partition(":")[0])
+            enter = msgspec.structs.replace(enter, interface=interface)
+        server = Server(build, settings, enter, line.send)
+        line.send(m.Ready(hello.profile, server.addresses))
+        bell.ring()
+        server.run(orders, bell)
+
+
+def _replicate(loaded: Loaded, remote: bool) -> tuple[list[Replica], Any]:
+    """In a list, so that whoever takes the replica holds the only reference to it."""
+    replica, hello = loaded.replicate(placed=remote)
+    return [replica], hello

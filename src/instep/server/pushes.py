@@ -1,0 +1,116 @@
+"""A tally as a push for one shard, and a push as a tally again once the server has checked it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from instep.compute.buffers import Change
+from instep.compute.layout import summing_dtype
+from instep.compute.tally import Tally
+from instep.server.cutting import Piece
+from instep.server.requests import Part, Push, Refusal, RefusedError
+from instep.server.shard import Shard, part_of
+from instep.state import codec
+from instep.tree import Node
+
+Sums = dict[Node, Tally]
+
+
+def write_push(
+    sums: Sums, numbers: dict[str, int], pieces: list[Piece], first: bool, void: bool
+) -> tuple[Push, list[Tensor]]:
+    """`numbers` are those of the tallies. Only the `first` shard is sent the buffers."""
+    parts: list[Part] = []
+    tensors: list[Tensor] = []
+    for node, tally in sums.items():
+        dense, sparse, gradients = {}, {}, tally.dense | tally.loose
+        for piece in [] if void else pieces:
+            if not piece.trained or (number := numbers.get(piece.name, -1)) not in gradients:
+                continue
+            gradient = part_of(gradients[number], piece)
+            if gradient.is_sparse:
+                gradient = gradient.coalesce()
+                sparse[piece.name] = len(tensors), len(tensors) + 1
+                tensors += [gradient.indices(), gradient.values()]
+            else:
+                dense[piece.name] = len(tensors)
+                tensors.append(gradient)
+        change = tally.buffers
+        changed = first and (change.norms is not None or change.final or change.afters)
+        buffers = codec.dumps(vars(change)) if changed else b""
+        parts.append(Part(*node, tally.weight, tally.loss, tally.metrics, dense, sparse, buffers))
+    return Push(parts, void), tensors
+
+
+def read_push(push: Push, tensors: list[Tensor], shard: Shard) -> Sums:
+    """The tallies take `tensors` over. Raises `RefusedError` if any part does not fit the shard."""
+    sums, device = {}, shard.replica.device
+    for part in push.parts:
+        if not 0 <= part.weight < math.inf:
+            raise _misfit(f"its weight is {part.weight}")
+        tally = Tally(weight=part.weight, loss=part.loss, metrics=dict(part.metrics))
+        for name, place in part.dense.items():
+            gradient = _fitting(name, tensors[place], shard)
+            if shard.pieces[name].kind == "table":
+                raise _misfit(f"the gradient of the table {name} is dense")
+            tally.dense[shard.numbers[name]] = gradient.to(device)
+        for name, (indices, values) in part.sparse.items():
+            shape = _parameter(name, shard).shape
+            try:
+                gradient = torch.sparse_coo_tensor(
+                    tensors[indices],
+                    tensors[values],
+                    shape,
+                    is_coalesced=True,
+                    check_invariants=True,
+                )
+            except RuntimeError as error:
+                note = f"the sparse gradient of {name} does not fit its shape {list(shape)}"
+                raise _misfit(f"{note}: {error}") from None
+            tally.loose[shard.numbers[name]] = _fitting(name, gradient, shard).to(device)
+        if part.buffers:
+            tally.buffers = Change(**codec.loads(part.buffers, device))
+            if not shard.replica.buffers.fits(tally.buffers):
+                raise _misfit("its buffers are not the model's")
+        sums[Node(part.start, part.stop)] = tally
+    return sums
+
+
+def check_finite(sums: Sums, shard: Shard, void: bool) -> None:
+    names = {number: name for name, number in shard.numbers.items()}
+    for tally in sums.values():
+        for number, gradient in (tally.dense | tally.loose).items():
+            if not _is_finite(gradient.values() if gradient.is_sparse else gradient):
+                raise RefusedError(
+                    Refusal(f"the gradient of {names[number]} is not finite", "numbers")
+                )
+        if tally.buffers.norms is not None and not _is_finite(tally.buffers.norms):
+            if not void:
+                raise RefusedError(Refusal("BatchNorm's statistics are not finite", "numbers"))
+            tally.buffers = Change()
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """A sum is the quickest pass over a tensor, but can overflow."""
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def _parameter(name: str, shard: Shard) -> Tensor:
+    if name not in shard.pieces or name not in shard.numbers:
+        raise _misfit(f"this server trains no parameter {name}")
+    return shard.parameters[name]
+
+
+def _fitting(name: str, gradient: Tensor, shard: Shard) -> Tensor:
+    parameter = _parameter(name, shard)
+    found, wanted = gradient.shape, parameter.shape
+    if found != wanted:
+        raise _misfit(f"the gradient of {name} has the shape {list(found)}, not {list(wanted)}")
+    if gradient.dtype != (dtype := summing_dtype(parameter.dtype)):
+        raise _misfit(f"the gradient of {name} has the type {gradient.dtype}, not {dtype}")
+    return gradient
+
+
+def _misfit(reason: str) -> RefusedError:
+    return RefusedError(Refusal(reason))

@@ -1,0 +1,118 @@
+"""One host of `--strategy server`."""
+
+import dataclasses
+import time
+from typing import Any
+
+from instep.errors import JobError
+from instep.hosting import news as a
+from instep.hosting.crew import Site, Trade
+from instep.hosting.launcher import Launcher
+from instep.hosting.messages import Hello
+from instep.hosting.options import Options
+from instep.launch.signals import LEAVE_SECONDS
+from instep.launch.source import Source
+from instep.net.peers import Peer
+from instep.plan import Progress
+from instep.report.records import History
+from instep.server.control import messages as m
+from instep.server.control.host import Host
+from instep.server.control.setup import Setup
+from instep.server.settings import ParameterServer
+from instep.state.checkpoints import Origin
+
+_SAVED_PER_SECOND = 2_000_000  # Parameters. A stop signal waits that much longer for a large model.
+
+
+class ServerRun(Launcher[Host]):
+    _trade = Trade("instep.server.process", m.FromWorker, m.Applied | m.Done)
+    _between_hosts = m.BetweenHosts
+
+    def __init__(
+        self, source: Source, options: Options, settings: ParameterServer, history: History | None
+    ) -> None:
+        super().__init__(source, options, history)
+        self._settings = settings
+        self._unwritten: a.Save | None = None  # Without a folder, this is the only checkpoint.
+
+    def _site(self) -> Site:
+        entrance, options = self._entrance, self._options
+        if entrance.inquiry is not None:
+            self._settings = _known_settings(entrance.inquiry.about["settings"])
+            servers = options.servers or 0
+        else:
+            self._settings, servers = _completed(self._settings, options)
+            servers *= entrance.founder
+        if servers == 0 and options.workers == 0:
+            raise JobError("this host would have neither workers nor servers")
+        if servers and (options.reach.outbound_only or options.reach.advertise):
+            raise JobError(
+                "trainers dial each server on a port of its own, so a host with servers takes "
+                "neither outbound-only nor advertise"
+            )
+        self._servers, settings = servers, self._settings
+        entrance.listens &= servers > 0
+        return entrance.site._replace(
+            servers=servers,
+            servers_on_gpus=settings.remote or settings.consistency == "sync",
+            brief=dataclasses.asdict(settings),
+        )
+
+    def _origin(self, hello: Hello) -> Origin:
+        """Synchronous checkpoints are those of the `sync` strategy."""
+        origin = super()._origin(hello)
+        if self._settings.consistency == "sync":
+            return origin
+        return Origin(origin.job | {"training": "asynchronous"}, "a server's", origin.run)
+
+    def _logic(self, hello: Hello, me: Peer, progress: Progress) -> Host:
+        entrance, storage = self._entrance, self._options.storage
+        self._leave_seconds = LEAVE_SECONDS + hello.facts.parameters / _SAVED_PER_SECOND
+        setup = Setup(
+            facts=hello.facts,
+            settings=self._settings,
+            timeout=entrance.timeout,
+            serves=self._servers > 0,
+            threads=entrance.threads,
+            hosts=entrance.hosts,
+            checkpoint_seconds=storage.checkpoint_seconds,
+            checkpoint_every=storage.checkpoint_every,
+        )
+        interface = "" if self._options.reach.ray else entrance.bind[0]
+        enter = m.Enter(self._ticket.secret, interface, entrance.timeout)
+        return Host(setup, me, enter, progress.mark, self._newest, time.monotonic())
+
+    def _handle(self, inputs: list[a.Input], now: float) -> a.End | None:
+        end, store, unwritten = super()._handle(inputs, now), self._outputs.store, self._unwritten
+        if self._host.uplink is not None:
+            self._entrance.arrived()
+        if unwritten and store and store.saved_step == unwritten.progress.step:
+            self._unwritten = None
+        return end
+
+    def _perform(self, action: a.Save) -> None:
+        self._unwritten, self._checkpoint = action, None
+        if self._outputs.store is not None:
+            self._outputs.store.save(action.progress, action.snapshot)
+
+    def _newest(self) -> a.Save | None:
+        if self._unwritten is None and (checkpoint := self._stored()) is not None:
+            return a.Save(checkpoint.progress, checkpoint.snapshot)
+        return self._unwritten
+
+
+def _completed(settings: ParameterServer, options: Options) -> tuple[ParameterServer, int]:
+    """For the host that begins a run: its settings with their shards, and its own servers."""
+    copies, servers = settings.replicas + 1, options.servers
+    if servers == 0:
+        raise JobError("the host that begins a run needs a server: others can join with trainers")
+    shards = settings.shards or (1 if settings.remote else max((servers or 0) // copies, 1))
+    servers = servers or shards * copies
+    if options.storage.out is None and (servers < shards * copies or options.workers == 0):
+        raise JobError("the run would wait for other hosts, which need its ticket: give `out`")
+    return dataclasses.replace(settings, shards=shards), servers
+
+
+def _known_settings(theirs: dict[str, Any]) -> ParameterServer:
+    names = {field.name for field in dataclasses.fields(ParameterServer)}
+    return ParameterServer(**{name: value for name, value in theirs.items() if name in names})

@@ -1,0 +1,163 @@
+"""A server's one thread: the driver's orders first, then a few of the trainers' requests."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from instep.compute.replica import Replica
+from instep.events import Record, sendable
+from instep.hosting.messages import Stop
+from instep.net.addresses import reachable_at
+from instep.net.link import Bell, Hub, wait
+from instep.net.message import Message
+from instep.server import requests as r
+from instep.server.cargo import Card, open_board, pack, unpack, views
+from instep.server.control import messages as m
+from instep.server.loans import Loan, Loans
+from instep.server.settings import ParameterServer
+from instep.server.shard import Shard
+from instep.state import codec
+
+_BACKLOG = 2  # Messages from one trainer, or to it. Past that, its link is no longer read.
+
+
+class Server:
+    def __init__(
+        self,
+        build: Callable[[], Replica],
+        settings: ParameterServer,
+        enter: m.Enter,
+        send: Callable[[Message], None],
+    ) -> None:
+        self._build, self._settings, self._send = build, settings, send
+        self._hub = Hub(enter.secret, r.Request, enter.timeout, f"{enter.interface}:0", _BACKLOG)
+        port = int(self._hub.address.rpartition(":")[2])
+        self.addresses = reachable_at(enter.interface, port, None)
+        self._loans: Loans | None = None
+        self._position: m.Position | None = None
+        self._last: tuple[m.Apply | None, Record | None] = None, None
+        self._newest: m.Id = ("", 0)  # Of the leases.
+        self._early: dict[str, r.Request] = {}  # By link: one that has overtaken its `Lend`.
+        self._boards: dict[str, tuple[Card, Tensor]] = {}  # By link.
+
+    def run(self, orders: deque[Any], bell: Bell) -> None:
+        """Another thread adds to `orders`, and rings."""
+        while True:
+            ready = wait([*self._hub.sources, *bell.sources], None)
+            bell.clear(ready)
+            while orders:
+                if isinstance(order := orders.popleft(), Stop):
+                    self._hub.close()
+                    return
+                self._obey(order)
+            for link, request in self._hub.take(ready):
+                self._early.pop(link, None)
+                if isinstance(request, r.Request):
+                    self._answer(link, request)
+                else:
+                    self._boards.pop(link, None)
+
+    def _obey(self, order: m.ToServer) -> None:
+        if isinstance(order, m.Assume):
+            self._assume(order)
+        if isinstance(order, m.Detach | m.Assume):
+            self._send(self._detach(order.id))
+            return
+        loans = self._loans
+        assert loans is not None
+        match order:
+            case m.Lend(lease):
+                loans.lend(lease)
+                self._newest = lease
+                for link in [n for n, request in self._early.items() if request.lease == lease]:
+                    self._answer(link, self._early.pop(link))
+            case m.Recall(leases):
+                for lease in leases:
+                    loans.open.pop(lease, None)
+            case m.Sum():
+                self._send(m.Summed(order.id, loans.sum(order)))
+            case m.Apply(position):
+                record = loans.apply(order)
+                self._position, first = position, loans.shard.number == 0
+                self._last = order, record if first else None
+                self._send(m.Applied(position.id, self._last[1]))
+            case m.Export() | m.Merge():
+                self._send(_export(loans.shard, order))
+
+    def _assume(self, order: m.Assume) -> None:
+        self._loans, state = None, b"".join(order.pieces)
+        order.pieces.clear()
+        shard = Shard(self._build(), self._settings, order.shard, state, order.copied)
+        self._loans, self._position = Loans(shard, self._settings), order.position
+        self._last = None, None
+
+    def _detach(self, id_: m.Id) -> m.Standing:
+        self._newest, loans = id_, self._loans
+        if loans is None:
+            return m.Standing(id_)
+        loans.open.clear()
+        summed = loans.summed.id if loans.summed else None
+        return m.Standing(id_, loans.shard.number, self._position, *self._last, summed)
+
+    def _answer(self, link: str, request: r.Request) -> None:
+        loan = self._loans.open.get(request.lease) if self._loans else None
+        if loan is None:
+            if request.lease[0] != self._newest[0] or request.lease > self._newest:
+                self._early[link] = request
+            else:
+                refusal = r.Refusal("its lease is closed", "lease")
+                self._hub.send([link], r.Reply(number=request.number, answer=refusal, pieces=[]))
+            return
+        if loan.reply is None or request.number > loan.reply.number:
+            loan.reply = self._reply(link, loan, request)
+        if request.number == loan.reply.number:
+            self._hub.send([link], loan.reply)
+
+    def _reply(self, link: str, loan: Loan, request: r.Request) -> r.Reply:
+        assert self._loans is not None
+        try:
+            answer, cargo, pieces = self._loans.grant(loan, request.wish, self._take(link, request))
+        except r.RefusedError as error:
+            answer, (cargo, pieces) = error.refusal, pack([])
+        except (ValueError, IndexError, KeyError, TypeError, RuntimeError) as error:
+            answer, (cargo, pieces) = r.Refusal(sendable(f"it is malformed: {error}")), pack([])
+        return r.Reply(number=request.number, answer=answer, cargo=cargo, pieces=pieces)
+
+    def _take(self, link: str, request: r.Request) -> list[Tensor]:
+        """In memory of the server's own, since a trainer uses its board again."""
+        cargo, card = request.cargo, request.cargo.card
+        if card is None:
+            return unpack(cargo, request.pieces)
+        if link not in self._boards or self._boards[link][0] != card:
+            if (memory := open_board(card)) is None:
+                raise ValueError("its shared memory cannot be opened")
+            self._boards[link] = card, memory
+        return views(cargo, self._boards[link][1][: cargo.size].clone())
+
+
+def _export(shard: Shard, order: m.Export | m.Merge) -> m.Exported:
+    try:
+        if isinstance(order, m.Export):
+            data, digest = (
+                (shard.export_state(), "") if order.what == "state" else shard.export_model()
+            )
+        else:
+            parts = list(map(codec.loads, separate(order.pieces, order.sizes)))
+            data, digest = (
+                (shard.merge_states(parts), "")
+                if order.what == "state"
+                else shard.merge_models(parts)
+            )
+    except codec.UnstorableError as error:
+        return m.Exported(id=order.id, error=f"in the optimizer, {error}", pieces=[])
+    return m.Exported(id=order.id, digest=digest, pieces=[data])
+
+
+def separate(pieces: list[Any], sizes: tuple[int, ...]) -> list[bytes]:
+    """The parts that were sent end to end. `pieces` is used up."""
+    data, ends = b"".join(pieces), list(itertools.accumulate(sizes))
+    pieces.clear()
+    return [data[end - size : end] for size, end in zip(sizes, ends, strict=True)]

@@ -1,0 +1,156 @@
+"""A server's part of the model: a replica whose parameters are cut down to the pieces it holds.
+
+The job builds its optimizer on the whole model, so its groups are right. A parameter of another
+shard is then emptied, never gets a gradient, and is passed over by the optimizer.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from instep.compute.layout import sparse_only
+from instep.compute.replica import Replica
+from instep.server.cutting import Kind, Piece, Whole, cut
+from instep.server.settings import ParameterServer
+from instep.state import codec, snapshot, weights
+
+# Each element of a parameter is updated from its own gradient and state alone.
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.SparseAdam, optim.Adamax, optim.NAdam),
+    *(optim.RAdam, optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+)
+_SMALLEST_CUT = 2**16  # Bytes of a tensor.
+_VECTOR = 256  # Elements. A kernel rounds the ragged end of a tensor differently from the rest.
+
+
+class Shard:
+    def __init__(
+        self, replica: Replica, settings: ParameterServer, number: int, state: bytes, copied: bool
+    ) -> None:
+        """`state` is empty, a snapshot of the whole model, or else `copied` from this shard."""
+        self.replica, self.number = replica, number
+        self.parameters = dict(replica.model.named_parameters())
+        self._names = {id(parameter): name for name, parameter in self.parameters.items()}
+        self.numbers = {self._names[id(p)]: n for n, p in enumerate(replica.layout.parameters)}
+        self._shards = cut(self._wholes(settings), settings.shards or 1)
+        self.pieces = {piece.name: piece for piece in self._shards[number]}
+        if state and not copied:
+            snapshot.restore(replica, state)
+        self._trim()
+        if state and copied:
+            snapshot.restore(replica, state)
+
+    def held(self, kind: Kind) -> dict[str, Tensor]:
+        names = (name for name, piece in self.pieces.items() if piece.kind == kind)
+        return {name: self.parameters[name].detach() for name in names}
+
+    def export_state(self) -> bytes:
+        return snapshot.take(self.replica)
+
+    def export_model(self) -> tuple[bytes, str]:
+        """The model file and its digest, or this shard's part of them."""
+        if len(self._shards) > 1:
+            return codec.dumps({name: self.parameters[name] for name in self.pieces}), ""
+        return weights.model_file(self.replica.model), weights.digest(self.replica.model)
+
+    def merge_states(self, parts: list[Any]) -> bytes:
+        """The snapshot that an uncut replica would give. The first shard has the buffers."""
+        merged, groups = parts[0], self.replica.optimizer.param_groups
+        for number, parameter in enumerate(p for group in groups for p in group["params"]):
+            name = self._names[id(parameter)]
+            owners = self._owners(name, parts)
+            states = [part["optimizer"]["state"].get(number) for part in owners]
+            if states[0] is not None:
+                shape = owners[0]["parameters"][name].shape
+                merged["optimizer"]["state"][number] = {
+                    key: _join([state[key] for state in states])
+                    if _is_like(value, shape)
+                    else value
+                    for key, value in states[0].items()
+                }
+        merged["parameters"] = self._joined([part["parameters"] for part in parts])
+        return codec.dumps(merged)
+
+    def merge_models(self, parts: list[Any]) -> tuple[bytes, str]:
+        with self._standing_in(self._joined(parts)):
+            return weights.model_file(self.replica.model), weights.digest(self.replica.model)
+
+    def _wholes(self, settings: ParameterServer) -> list[Whole]:
+        replica, tables = (
+            self.replica,
+            set() if settings.remote else sparse_only(self.replica.model),
+        )
+        cuttable = type(replica.optimizer) in _ELEMENTWISE
+        # The last bits of a norm depend on the cut, and so do the ends of each thread's part.
+        exact = settings.consistency == "sync"
+        cuttable &= not (exact and (replica.job.clip_grad_norm or torch.get_num_threads() > 1))
+        wholes = []
+        for name, p in self.parameters.items():
+            trained, table = name in self.numbers, id(p) in tables
+            piece = Piece(name, "table" if table else "dense" if trained else "frozen", trained)
+            large = p.nbytes >= _SMALLEST_CUT and p.is_contiguous()
+            if large and cuttable and (not exact if table else trained):
+                grain = _VECTOR // math.gcd(_VECTOR, p[0].numel())
+                wholes.append(Whole(piece, p.nbytes, len(p), grain))
+            else:
+                wholes.append(Whole(piece, p.nbytes))
+        return wholes
+
+    def _trim(self) -> None:
+        states = self.replica.optimizer.state
+        for name, parameter in self.parameters.items():
+            if (piece := self.pieces.get(name)) is None:
+                parameter.data = parameter.new_empty(0)
+                states.pop(parameter, None)
+            elif piece.rows is not None:
+                state = states.get(parameter, {})
+                for key in [key for key in state if _is_like(state[key], parameter.shape)]:
+                    state[key] = part_of(state[key], piece).clone()
+                parameter.data = parameter.data[piece.span].clone()
+
+    def _owners(self, name: str, parts: list[Any]) -> list[Any]:
+        """Those of the shards' parts that have a piece of the parameter, in the order of rows."""
+        pairs = zip(self._shards, parts, strict=True)
+        return [part for pieces, part in pairs if any(piece.name == name for piece in pieces)]
+
+    def _joined(self, parts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        return {n: _join([part[n] for part in self._owners(n, parts)]) for n in self.parameters}
+
+    @contextmanager
+    def _standing_in(self, wholes: dict[str, Tensor]) -> Iterator[None]:
+        own = {name: parameter.data for name, parameter in self.parameters.items()}
+        for name, parameter in self.parameters.items():
+            parameter.data = wholes[name].to(parameter.device)
+        try:
+            yield
+        finally:
+            for name, parameter in self.parameters.items():
+                parameter.data = own[name]
+
+
+def part_of(tensor: Tensor, piece: Piece) -> Tensor:
+    """The piece's rows of a tensor that has its parameter's shape. A sparse one stays sparse."""
+    if piece.rows is None:
+        return tensor
+    if not tensor.is_sparse:
+        return tensor[piece.span]
+    tensor, (start, stop) = tensor.coalesce(), piece.rows
+    inside = (tensor.indices()[0] >= start) & (tensor.indices()[0] < stop)
+    indices, shape = tensor.indices()[:, inside], (stop - start, *tensor.shape[1:])
+    indices[0] -= start
+    values = tensor.values()[inside]
+    return torch.sparse_coo_tensor(
+        indices, values, shape, is_coalesced=True, check_invariants=False
+    )
+
+
+def _is_like(value: Any, shape: torch.Size) -> bool:
+    return isinstance(value, Tensor) and value.shape == shape
+
+
+def _join(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -1,0 +1,193 @@
+"""A trainer: for each task a pull, its micro-batches, and a push."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from instep.compute.batches import Batches
+from instep.compute.blame import explain, trace_to_samples
+from instep.compute.buffers import Change
+from instep.compute.loader import Loader
+from instep.compute.passes import Passes
+from instep.compute.stopwatch import Stopwatch
+from instep.compute.tally import Tally
+from instep.errors import InstepError
+from instep.events import sendable
+from instep.hosting.messages import Stop
+from instep.job import BatchLoss
+from instep.net.link import Bell, wait
+from instep.net.message import Message
+from instep.plan import Spec
+from instep.server import requests as r
+from instep.server.client import AbandonedError, Client
+from instep.server.control import messages as m
+from instep.server.mirror import Mirror
+from instep.server.server import separate
+from instep.server.settings import ParameterServer
+from instep.state import codec
+from instep.tree import Forest, Node, fold
+
+
+class Trainer:
+    def __init__(
+        self,
+        mirror: Mirror,
+        settings: ParameterServer,
+        batches: Batches,
+        loader: Loader,
+        send: Callable[[Message], None],
+    ) -> None:
+        self._mirror, self._settings, self._send = mirror, settings, send
+        self._batches, self._loader, self._plan = batches, loader, batches.plan
+        self._stopwatch, self._bell = Stopwatch(mirror.device), Bell()
+        self._order: Any = None  # The latest, unless it was recalled.
+        self._current: Any = None
+
+    def deliver(self, order: m.ToWorker) -> None:
+        """On the link's thread."""
+        if not isinstance(order, m.Recall):
+            self._order = order
+        elif isinstance(self._order, m.Task) and self._order.id in order.leases:
+            self._order = None
+        self._bell.ring()
+
+    def run(self, ready: m.Ready) -> None:
+        while not isinstance(order := self._next(), Stop):
+            if isinstance(order, m.Enter):
+                self._mirror.client = Client(order, self._bell, self._check)
+                self._send(ready)
+            elif (answer := self._attempt(order)) is not None:
+                self._send(answer)
+
+    def _next(self) -> Any:
+        while (order := self._order) is None or order is self._current:
+            self._bell.clear(wait(self._bell.sources, None))
+        self._current = order
+        return order
+
+    def _check(self) -> None:
+        if self._order is not self._current:
+            raise AbandonedError
+
+    def _attempt(self, task: m.Task) -> m.Done | m.Failed | None:
+        self._task = task
+        self._spec: Spec | None = None  # The micro-batch at hand.
+        self._passes = Passes(self._mirror, self._plan, self._load, self._stopwatch)
+        try:
+            try:
+                return self._perform(task)
+            except InstepError:
+                self._check()
+                raise
+            except Exception as error:  # noqa: BLE001 - The job may raise anything.
+                self._check()  # A recalled task may have read weights that were being written.
+                return m.Failed(task.id, sendable(self._explain(error)))
+        except AbandonedError as error:
+            return m.Failed(task.id, error.reason, in_job=False) if error.reason else None
+        finally:
+            self._loader.forget()
+            self._stopwatch.take()
+
+    def _perform(self, task: m.Task) -> m.Done:
+        mirror, timed = self._mirror, self._stopwatch
+        self._moved: str | None = None
+        self._loader.expect(self._expected(task.first))
+        with timed("reduce"):
+            mirror.client.begin(task)
+            mirror.pull()
+        if task.kind == "summarize":
+            record = self._passes.summarize(self._evaluated(task))
+            return m.Done(id=task.id, seconds=timed.take(), record=record, pieces=[])
+        if task.kind == "evaluate":
+            sums = self._sum(self._passes.evaluate, task.first, task.stop).values
+            plain = [(tuple(node), vars(tally) | {"buffers": None}) for node, tally in sums.items()]
+            return m.Done(id=task.id, seconds=timed.take(), pieces=[codec.dumps(plain)])
+        sums = self._gradients(task).values
+        self._spec = None
+        with timed("reduce"):
+            mirror.push(sums)
+        return m.Done(id=task.id, seconds=timed.take(), moved=self._moved, pieces=[])
+
+    def _gradients(self, task: m.Task) -> Forest[Tally]:
+        """A trainer that has the whole batch takes its micro-batches as a plain loop would."""
+        job, passes, count = self._mirror.job, self._passes, self._count
+        chained = job.merge_buffer is None and task.stop - task.first == count
+        if not isinstance(job.loss, BatchLoss):
+            compute = self._remotely if self._settings.remote else passes.gradient
+            return self._sum(
+                lambda spec: self._noted(compute(spec, chained)), task.first, task.stop
+            )
+        in_turn = job.merge_buffer is None
+        embedded = self._sum(lambda spec: self._noted(passes.embed(spec, in_turn)), 0, count)
+        passes.gathered(embedded.root())
+        forest = self._sum(lambda spec: passes.backpropagate(spec, chained), task.first, task.stop)
+        if self._settings.consistency != "sync":
+            forest.root().buffers = self._as_a_move(forest.root().buffers)
+        return forest
+
+    def _sum(self, compute: Callable[[Spec], Tally], first: int, stop: int) -> Forest[Tally]:
+        forest = Forest(self._count, Tally.absorb)
+        for number in range(first, stop):
+            self._check()
+            self._spec = spec = self._spec_of(number)
+            forest.add(Node(number, number + 1), compute(spec))
+        return forest
+
+    def _remotely(self, spec: Spec, chained: bool) -> Tally:
+        tally = self._passes.gradient(spec, chained=False)
+        conclude = r.Conclude(
+            spec.number, self._count, tally.weight / self._plan.size(spec), chained
+        )
+        self._moved = self._mirror.ask_model(conclude).moved or self._moved
+        return tally
+
+    def _noted(self, tally: Tally) -> Tally:
+        self._moved = next(iter(tally.buffers.final), self._moved)
+        return tally
+
+    def _as_a_move(self, outcome: Change) -> Change:
+        """A `BatchLoss` leaves BatchNorm's statistics as values, which would undo other pushes."""
+        buffers = self._mirror.buffers
+        buffers.play(outcome)
+        change = buffers.change(buffers.moved({}))
+        buffers.put_back()
+        return change
+
+    def _evaluated(self, task: m.Task) -> Tally:
+        parts = (codec.loads(p, self._mirror.device) for p in separate(task.pieces, task.sizes))
+        sums = [(Node(*n), Tally(**f | {"buffers": Change()})) for part in parts for n, f in part]
+        return fold(self._plan.micro_batches("eval", 0), sums, Tally.absorb)
+
+    @property
+    def _count(self) -> int:
+        return self._plan.micro_batches(*self._spec_of(0)[:2])
+
+    def _spec_of(self, number: int) -> Spec:
+        task = self._task
+        return (
+            Spec("train", task.batch, number) if task.kind == "train" else Spec("eval", 0, number)
+        )
+
+    def _load(self, spec: Spec) -> Any:
+        self._loader.expect(self._expected(spec.number))
+        two_passes = isinstance(self._mirror.job.loss, BatchLoss) and spec.split == "train"
+        return self._loader.load(spec, keep=two_passes)
+
+    def _expected(self, number: int) -> Iterator[Spec]:
+        task, whole = self._task, isinstance(self._mirror.job.loss, BatchLoss)
+        if task.kind == "summarize":
+            return
+        whole = task.kind == "train" and (whole or task.stop - task.first == self._count)
+        yield from map(self._spec_of, range(number, self._count if whole else task.stop))
+        if task.then is not None and task.then <= self._plan.steps:
+            numbers = range(self._plan.micro_batches("train", task.then))
+            guess = numbers if whole else numbers[task.first : task.stop]
+            yield from (Spec("train", task.then, number) for number in guess)
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, r.RefusedError):
+            return f"On the server: {error}" if error.refusal.cause == "model" else str(error)
+        if self._spec is None or not self._task.last_try:
+            return explain(error)
+        try_out = functools.partial(self._passes.try_out, self._spec, predicting=False)
+        return trace_to_samples(error, self._spec, self._batches, self._mirror.device, try_out)

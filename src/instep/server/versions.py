@@ -1,0 +1,149 @@
+"""A shard as each lease must see it, while later steps change it.
+
+Dense pieces are copied once per version that is lent. A table is too large for that, so each step
+keeps the rows that it overwrites for as long as an older lease is open. Hogwild does neither: its
+trainers read the very memory that the optimizer writes.
+"""
+
+import math
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from instep.compute.buffers import Values, same
+from instep.compute.tally import Tally
+from instep.events import Record
+from instep.server.cargo import Board, arrange
+from instep.server.settings import ParameterServer
+from instep.server.shard import Shard
+from instep.state import codec
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    step: int
+    scale: float
+    buffers: Values
+    board: Board | None  # With the dense pieces, for trainers to pull.
+    weights: dict[str, Tensor]  # Those of a remote model.
+
+
+class Versions:
+    def __init__(self, shard: Shard, settings: ParameterServer) -> None:
+        self._shard, self._replica, self._settings = shard, shard.replica, settings
+        self._dense = [] if settings.remote else [shard.parameters[n] for n in shard.held("dense")]
+        self.cargo = arrange(self._dense)
+        self._boards: list[Board] = []
+        self._live: Board | None = None
+        self._homes: list[Tensor] = []
+        self._latest: Version | None = None
+        self._overwritten: deque[tuple[int, dict[str, tuple[Tensor, Tensor]]]] = deque()
+        self._changed: set[str] = set()  # Buffers.
+        # Under `sync` no step is made while a lease is open.
+        if settings.consistency != "bounded" and self._replica.device.type == "cpu":
+            self._live = Board(self.cargo.size)
+            self._homes = self._live.write(self.cargo, [p.detach() for p in self._dense])
+            for parameter, home in zip(self._dense, self._homes, strict=True):
+                parameter.data = home
+
+    def latest(self, lent: Collection[Version]) -> Version:
+        if self._latest is None:
+            replica, board, weights = self._replica, self._live, {}
+            if self._settings.remote:
+                shared = self._settings.consistency == "sync"
+                dense = self._shard.held("dense")
+                weights = {name: t if shared else t.clone() for name, t in dense.items()}
+            elif board is None:
+                board = self._spare_board(lent)
+                board.write(self.cargo, [parameter.detach() for parameter in self._dense])
+            buffers = replica.buffers.start
+            self._latest = Version(replica.step, replica.loss_scale, buffers, board, weights)
+        return self._latest
+
+    def rest(self, version: Version, constants: bool) -> bytes:
+        """What a pull has besides the dense pieces."""
+        rest: dict[str, Values] = {}
+        if self._shard.number == 0:
+            names = version.buffers if constants else self._changed & version.buffers.keys()
+            rest["buffers"] = {name: version.buffers[name] for name in names}
+        if constants:
+            rest["frozen"] = dict(self._shard.held("frozen"))
+            rest["attributes"] = self._attributes() if self._shard.number == 0 else {}
+        return codec.dumps(rest) if any(rest.values()) else b""
+
+    def rows(self, version: Version, table: str, numbers: Tensor) -> Tensor:
+        parameter = self._shard.parameters[table].detach()
+        numbers = numbers.to(parameter.device)
+        rows = parameter.index_select(0, numbers)
+        for step, tables in reversed(self._overwritten):
+            if step > version.step and table in tables:
+                touched, before = tables[table]
+                places = torch.searchsorted(touched, numbers).clamp_(max=len(touched) - 1)
+                hit = touched[places] == numbers
+                rows[hit] = before[places[hit]]
+        return rows
+
+    def step(
+        self,
+        total: Tally,
+        gradients: dict[int, Tensor],
+        norm: float,
+        read: Version,
+        lent: Collection[Version],
+    ) -> Record:
+        """Make the next version, of a gradient that was computed from `read`."""
+        replica, before = self._replica, self._replica.buffers.start
+        oldest = min((version.step for version in lent), default=replica.step + 1)
+        while self._overwritten and self._overwritten[0][0] <= oldest:
+            self._overwritten.popleft()
+        if lent and self._settings.consistency == "bounded":
+            self._overwritten.append((replica.step + 1, self._rows_in_reach(gradients)))
+        if math.isfinite(total.mean_loss()):
+            self._catch_up_buffers(total, read)
+        record, self._latest = replica.descend(total, gradients, norm), None
+        if (after := replica.buffers.start) is not before:
+            quiet = after.keys() - self._changed
+            self._changed |= {name for name in quiet if not same(after[name], before.get(name))}
+        for parameter, home in zip(self._dense, self._homes, strict=False):
+            if parameter.data_ptr() != home.data_ptr():  # An optimizer may assign to `.data`.
+                parameter.data = home.copy_(parameter.detach())
+        return record
+
+    def _rows_in_reach(self, gradients: dict[int, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+        """The rows that a step can change: its gradient's, and those of SGD's sparse momentum."""
+        kept = {}
+        for name, table in self._shard.held("table").items():
+            if (gradient := gradients.get(self._shard.numbers.get(name, -1))) is not None:
+                state = self._replica.optimizer.state.get(self._shard.parameters[name], {})
+                sparse = [t for t in state.values() if isinstance(t, Tensor) and t.is_sparse]
+                touched = torch.cat([t._indices()[0] for t in (gradient, *sparse)]).unique()
+                if len(touched):
+                    kept[name] = touched, table.index_select(0, touched)
+        return kept
+
+    def _catch_up_buffers(self, total: Tally, read: Version) -> None:
+        """To `merge_buffer`, what other pushes did since `read` is one more outcome of it."""
+        buffers, afters = self._replica.buffers, total.buffers.afters
+        now = {name: buffers.start.get(name) for after in afters for name in after}
+        if not all(same(value, read.buffers.get(name)) for name, value in now.items()):
+            buffers.write({name: read.buffers.get(name) for name in now})
+            buffers.settle()
+            afters.insert(0, now)
+
+    def _attributes(self) -> Values:
+        """A trainer draws no random numbers for a table, so what it builds after one differs."""
+        return {
+            f"{path}.{key}": value
+            for path, module in self._replica.model.named_modules()
+            for key, value in vars(module).items()
+            if type(value) is Tensor and value.layout == torch.strided and not value.requires_grad
+        }
+
+    def _spare_board(self, lent: Collection[Version]) -> Board:
+        used = [version.board for version in lent]
+        if (board := next((b for b in self._boards if b not in used), None)) is None:
+            self._boards.append(board := Board(self.cargo.size))
+        return board

@@ -1,0 +1,59 @@
+"""The reference for asynchronous training: a plain loop that follows a run's records.
+
+Each step takes the gradient of its batch at the weights of `staleness` steps earlier.
+"""
+
+import copy
+
+import torch
+from torch.utils.data import default_collate
+
+import instep
+
+
+def replay(job, records):
+    """For a job that does not shuffle. Returns the model, and each step's loss."""
+    assert not job.shuffle
+    torch.manual_seed(job.seed)
+    model = job.model()
+    optimizer = job.optimizer(model)
+    scheduler = job.scheduler(optimizer) if job.scheduler else None
+    versions, losses = [copy.deepcopy(model.state_dict())], []
+    old, starts = copy.deepcopy(model), range(0, len(job.data), job.batch_size)
+    for record in records:
+        old.load_state_dict(versions[-1 - record["staleness"]])
+        # Buffers go on from the present ones. BatchNorm's gradient does not depend on them.
+        old.load_state_dict(dict(model.named_buffers()), strict=False)
+        old.zero_grad()
+        start = starts[(record["push"]["batch"] - 1) % len(starts)]
+        samples = [job.data[i] for i in range(start, min(start + job.batch_size, len(job.data)))]
+        size = job.micro_batch_size
+        parts = [samples[at : at + size] for at in range(0, len(samples), size)]
+        loss = _loss(job, old, parts)
+        loss.backward()
+        for parameter, twin in zip(model.parameters(), old.parameters(), strict=True):
+            parameter.grad = twin.grad
+        model.load_state_dict(dict(old.named_buffers()), strict=False)
+        if job.clip_grad_norm:
+            _clip([p.grad for p in model.parameters() if p.grad is not None], job.clip_grad_norm)
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+        versions.append(copy.deepcopy(model.state_dict()))
+        losses.append(loss.item())
+    return model, losses
+
+
+def _loss(job, model, parts):
+    if isinstance(job.loss, instep.BatchLoss):
+        rows = [job.loss.embed(model, default_collate(part)) for part in parts]
+        return job.loss.loss(model, *map(torch.cat, zip(*rows, strict=True)))
+    total = sum(job.loss(model, default_collate(part)) * len(part) for part in parts)
+    return total / sum(map(len, parts))
+
+
+def _clip(gradients, limit):
+    """torch's own takes no sparse gradient."""
+    norm = torch.cat([gradient.to_dense().flatten() for gradient in gradients]).norm()
+    for gradient in gradients:
+        gradient.mul_(min(1.0, limit / (float(norm) + 1e-6)))
