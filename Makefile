@@ -23,6 +23,9 @@ benchmarks: .venv/dev-ready benchmarks/.peers benchmarks/.hivemind
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/server_speed.py
+	$(BIN)/python benchmarks/server_accuracy.py
+	$(BIN)/python benchmarks/server_tables.py
 	$(BIN)/python benchmarks/swarm_speed.py
 	$(BIN)/python benchmarks/swarm_churn.py
 	$(BIN)/python benchmarks/swarm_bandwidth.py

@@ -12,11 +12,13 @@ HERE = Path(__file__).parent
 INSTEP = (sys.executable, "-m", "instep")
 
 
-def start_instep(workload: str, steps: int, workers: int, out: Path) -> subprocess.Popen[str]:
+def start_instep(
+    workload: str, steps: int, workers: int, out: Path, *options: str
+) -> subprocess.Popen[str]:
     """With all defaults: exactness, prefetching, the run folder and TensorBoard are on."""
     command = [*INSTEP, "train", str(HERE / "workloads.py")]
     command += ["--set", f"workload={workload}", "--set", f"steps={steps}"]
-    command += ["--workers", str(workers), "--out", str(out)]
+    command += ["--workers", str(workers), "--out", str(out), *options]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
@@ -33,8 +35,10 @@ def records_in(out: Path) -> list[dict]:
     return [json.loads(line) for line in text.split("\n")[:-1]]  # The last may be half written.
 
 
-def step_ends_of_instep(workload: str, steps: int, workers: int, folder: Path) -> list[float]:
-    output_of(start_instep(workload, steps, workers, folder))
+def step_ends_of_instep(
+    workload: str, steps: int, workers: int, folder: Path, *options: str
+) -> list[float]:
+    output_of(start_instep(workload, steps, workers, folder, *options))
     return [record["time"] for record in records_in(folder)]
 
 

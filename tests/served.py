@@ -81,7 +81,7 @@ def serve(job, workers=3, out=None, timeout=5, checkpoint_every=None, **settings
 def assert_replays(job, model, records):
     """Each batch made one step, and the weights are those of the recorded order."""
     assert [record["step"] for record in records] == list(range(1, job.steps + 1))
-    assert sorted(record["push"]["batch"] for record in records) == list(range(1, job.steps + 1))
+    assert sorted(record["source"]["batch"] for record in records) == list(range(1, job.steps + 1))
     reference, losses = replay(job, records)
     assert [record["loss"] for record in records] == pytest.approx(losses, abs=1e-5)
     assert_same_state(model, reference)

@@ -328,7 +328,8 @@ def test_ray_replaces_the_worker_of_a_lost_node_when_another_comes(shell, lab, t
     launcher.terminate()
     assert f"resumes after step {len(training.steps())}" in shell.finish(launcher, 143).out
     wait_until(lambda: not any(node.workers() for node in nodes))
-    training.finish(head.start(*command, "--workers", 2))
+    ray.add(1, "--num-cpus=1")  # For a server, which goes on from the same checkpoint.
+    training.finish(head.start(*command, "--strategy", "server", "--consistency", "sync"))
     wait_until(lambda: not any(node.workers() for node in nodes))
 
 

@@ -77,14 +77,14 @@ def test_synchronous_checkpoints_move_between_strategies_and_numbers_of_shards(t
 def test_replaying_the_recorded_order_of_pushes_gives_the_same_weights(changes):
     job = wide_job(**changes)
     result = serve(job, shards=3)
-    assert 0 < stalest(result) <= 6 and not result.exact
+    assert 0 < stalest(result) <= 4 and not result.exact
     assert_replays(job, result.model, result.history)
 
 
 def test_one_slow_trainer_is_never_staler_than_the_bound():
     job = wide_job(loss=paced(0.002, w2=0.05), steps=60)
     result = serve(job, staleness=3, shards=2)
-    slow = [record for record in result.history if record["push"]["trainer"] == "w2"]
+    slow = [record for record in result.history if record["members"]["w2"]["samples"]]
     assert stalest(result) == max(record["staleness"] for record in slow) == 3
     assert_replays(job, result.model, result.history)
 
@@ -93,6 +93,20 @@ def test_without_staleness_the_weights_are_a_plain_loops():
     job = wide_job(steps=9)
     result = serve(job, staleness=0, shards=2)
     assert_same_state(result.model, plain_loop(job).model)
+
+
+def test_pushes_of_one_step_may_have_different_loss_scales():
+    def loss(model, batch):  # Its gradient overflows until the scale has halved a few times.
+        return model(torch.ones(1, 1)).float().sum() * 20
+
+    def optimizer(model):
+        return torch.optim.SGD(model.parameters(), 0.001)
+
+    settings = {"model": lambda: nn.Linear(1, 1), "optimizer": optimizer, "precision": "fp16"}
+    result = serve(wide_job(loss=paced(0.002, loss), clip_grad_norm=None, **settings))
+    made = [record for record in result.history if not record["skipped"]]
+    assert 20 < len(made) < 40 and stalest(result) > 0
+    assert [record["grad_norm"] for record in made] == pytest.approx([800**0.5] * len(made))
 
 
 def test_hogwild_waits_for_nobody_and_applies_each_batch_once():
@@ -134,7 +148,7 @@ def test_an_evaluation_sees_just_the_batches_up_to_its_step_and_can_stop_the_run
     result = serve(job, shards=2)
     assert [(r["step"], r["rows"]) for r in result.evaluations] == [(5, 21), (10, 21), (15, 21)]
     for step in 5, 10, 15:
-        assert sorted(r["push"]["batch"] for r in result.history[:step]) == [*range(1, step + 1)]
+        assert sorted(r["source"]["batch"] for r in result.history[:step]) == [*range(1, step + 1)]
     loss = classify(result.model.eval(), job.eval_data[:])
     assert len(result.history) == 15 and result.evaluations[-1]["loss"] == pytest.approx(
         loss.item()

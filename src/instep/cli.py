@@ -124,7 +124,7 @@ def train(
         _server(metavar="NAME", help="bounded, hogwild or sync.", show_default="bounded"),
     ] = None,
     staleness: Annotated[
-        int | None, _server(metavar="STEPS", help="The bound.", show_default="twice the trainers")
+        int | None, _server(metavar="STEPS", help="The bound.", show_default="4, as a rule")
     ] = None,
     shards: Annotated[
         int | None, _server(metavar="N", help="Of the parameters.", show_default="by --servers")

@@ -111,15 +111,17 @@ class Buffers:
         if change.norms is not None:
             self.write(self._norms.after(change.norms))
         for name in sorted({name for after in change.afters for name in after}):
-            assert self._merge is not None
-            before = self._start.get(name)
-            afters = [after.get(name, before) for after in change.afters]
-            if before is None or any(a is None or not _fits(a, before) for a in afters):
-                self.write({name: afters[-1]})  # A cache that grew: there is nothing to merge.
-            else:
-                merged = self._merge(name, before.clone(), [a for a in afters if a is not None])
-                self.write({name: merged.to(before.dtype)})
+            self.write({name: self.merged(name, self._start.get(name), change.afters)})
         self.write(change.final)
+
+    def merged(self, name: str, before: Tensor | None, outcomes: list[Values]) -> Tensor | None:
+        assert self._merge is not None
+        afters = [outcome.get(name, before) for outcome in outcomes]
+        if before is None or any(a is None or not _fits(a, before) for a in afters):
+            return afters[-1]  # A cache that grew: there is nothing to merge.
+        return self._merge(name, before.clone(), [a for a in afters if a is not None]).to(
+            before.dtype
+        )
 
     def commit(self, change: Change) -> None:
         if change.norms is not None or change.final or any(change.afters):

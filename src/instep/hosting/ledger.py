@@ -78,6 +78,9 @@ class Ledger:
         wanted = [(at, entry) for at, entry in newer if entry.step > mark[entry.evaluation]]
         return [msgspec.structs.replace(entry, age=now - at) for at, entry in reversed(wanted)]
 
+    def everything(self, now: float) -> list[Entry]:
+        return self.since((0, -1), now)
+
     def latest(self, count: int) -> list[Record]:
         steps = (entry for _, entry in reversed(self._kept) if not entry.evaluation)
         return [event_of(entry).record for entry, _ in zip(steps, range(count), strict=False)]

@@ -38,6 +38,7 @@ class Cargo(msgspec.Struct, frozen=True):
     forms: list[Form] = []
     size: int = 0
     card: Card | None = None
+    given: bool = False  # The receiver may keep that memory and write to it, while the lease lasts.
 
 
 class Board:
@@ -58,10 +59,10 @@ class Board:
             place.copy_(tensor)
         return places
 
-    def send(self, cargo: Cargo, near: bool) -> tuple[Cargo, list[Any]]:
+    def send(self, cargo: Cargo, near: bool, given: bool = False) -> tuple[Cargo, list[Any]]:
         """Neither way copies: the bytes are read when they are read."""
         if near:
-            return Cargo(cargo.forms, cargo.size, self.card), []
+            return Cargo(cargo.forms, cargo.size, self.card, given), []
         return cargo, [self.bytes[: cargo.size].numpy().data]
 
 

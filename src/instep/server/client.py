@@ -67,12 +67,13 @@ class Client:
         self._context, self._numbers = zmq.Context(), itertools.count()
         self._lease: m.Id = ("", 0)
         self._probe = Board(1)
-        self._boards: dict[int, Board] = {}  # For pushes, by shard.
+        self._boards: dict[tuple[int, m.Id], Board] = {}  # By shard, and the lease last written.
+        self._held: tuple[m.Id, ...] = ()
         self.shards: list[list[Wire]] = []  # The copy to read from is the first.
 
     def begin(self, task: m.Task) -> None:
         known = bool(self.shards) and task.id[0] == self._lease[0]
-        self._lease = task.id
+        self._lease, self._held = task.id, task.held
         if known:
             return
         self.close()
@@ -91,15 +92,13 @@ class Client:
         self.shards = [[wire for wire in wires if wire.contact.shard == n] for n in shards]
 
     def stow(self, shard: int, wish: r.Wish, tensors: Sequence[Tensor]) -> dict[Wire, Load]:
-        """A request with much cargo, for every copy of a shard."""
+        """A push for every copy of a shard."""
         wires = self.shards[shard]
         loads = {wire: (wish, *pack(tensors)) for wire in wires if not wire.near}
         if near := [wire for wire in wires if wire.near]:
-            cargo = arrange(tensors)
-            if shard not in self._boards or len(self._boards[shard].bytes) < cargo.size:
-                self._boards[shard] = Board(2 * cargo.size)
-            self._boards[shard].write(cargo, tensors)
-            loads |= dict.fromkeys(near, (wish, *self._boards[shard].send(cargo, near=True)))
+            board = self._board_for(shard, cargo := arrange(tensors))
+            board.write(cargo, tensors)
+            loads |= dict.fromkeys(near, (wish, *board.send(cargo, True, given=len(near) == 1)))
         return loads
 
     def ask(self, loads: Mapping[Wire, Load]) -> dict[Wire, r.Reply]:
@@ -136,7 +135,16 @@ class Client:
         for wires in self.shards:
             for wire in wires:
                 wire.hang_up()
-        self.shards = []
+        self.shards, self._boards = [], {}
+
+    def _board_for(self, shard: int, cargo: Cargo) -> Board:
+        """One that no server uses any more."""
+        free = [key for key in self._boards if key[0] == shard and key[1] not in self._held]
+        board = self._boards.pop(free[-1]) if free else None
+        if board is None or len(board.bytes) < cargo.size:
+            board = Board(2 * cargo.size)
+        self._boards[shard, self._lease] = board
+        return board
 
     def _send(self, wire: Wire, frames: list[Any]) -> None:
         if wire.call is None:

@@ -5,12 +5,13 @@ reply. That is all that a trainer can make a server keep.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from instep.compute.buffers import Values
 from instep.compute.replica import norms_of
 from instep.compute.tally import Tally
 from instep.events import Record
@@ -31,9 +32,17 @@ Goods = tuple[r.Answer, Cargo, list[Any]]
 class Loan:
     version: Version
     reply: r.Reply | None = None
-    sums: Sums | None = None
+    sums: Sums = field(default_factory=dict)
     void: bool = False
     guest: Guest | None = None
+
+    def settle(self, scale: float) -> list[Values]:
+        """Bring the push to the step's loss scale. Returns what it has for `merge_buffer`."""
+        tallies = [self.sums[node] for node in sorted(self.sums)]
+        for tally in tallies if scale != self.version.scale else ():
+            for gradient in (tally.dense | tally.loose).values():
+                gradient.mul_(scale / self.version.scale)
+        return [after for tally in tallies for after in tally.buffers.afters]
 
 
 @dataclass
@@ -41,7 +50,6 @@ class _Summed:
     id: m.Id
     total: Tally
     gradients: dict[int, Tensor]
-    read: Version
 
 
 class Loans:
@@ -58,10 +66,13 @@ class Loans:
     def sum(self, order: m.Sum) -> list[tuple[int, float]]:
         """Closes the leases. Returns the norm of each piece of their mean gradient."""
         loans = [self.open.pop(lease) for lease in order.leases]
-        sums = [item for loan in loans for item in (loan.sums or {}).items()]
-        total, read = fold(order.micro_batches, sums, Tally.absorb), loans[0].version
-        gradients = self.shard.replica.mean_gradients(total, order.samples, read.scale)
-        self.summed = _Summed(order.id, total, gradients, read)
+        scale = min(loan.version.scale for loan in loans)
+        outcomes = [(loan.version, loan.settle(scale)) for loan in loans]
+        sums = [item for loan in loans for item in loan.sums.items()]
+        total = fold(order.micro_batches, sums, Tally.absorb)
+        total.buffers = self._versions.rebased(total.buffers, outcomes)
+        gradients = self.shard.replica.mean_gradients(total, order.samples, scale)
+        self.summed = _Summed(order.id, total, gradients)
         if any(loan.void for loan in loans):
             return [(0, math.inf)]
         return list(zip(gradients, norms_of(gradients), strict=True))
@@ -69,9 +80,7 @@ class Loans:
     def apply(self, order: m.Apply) -> Record:
         summed, self.summed = self.summed, None
         assert summed is not None and summed.id == order.position.id
-        result = self._versions.step(
-            summed.total, summed.gradients, order.norm, summed.read, self._lent()
-        )
+        result = self._versions.step(summed.total, summed.gradients, order.norm, self._lent())
         own = {f"user_{key}" if key in order.tail else key: value for key, value in result.items()}
         return order.head | own | order.tail
 

@@ -92,8 +92,9 @@ def check_finite(sums: Sums, shard: Shard, void: bool) -> None:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    """A sum is the quickest pass over a tensor, but can overflow."""
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+    """A dot product is the quickest pass over a tensor, but can overflow."""
+    flat = tensor.flatten()
+    return bool(flat.dot(flat).isfinite() or flat.isfinite().all())
 
 
 def _parameter(name: str, shard: Shard) -> Tensor:

@@ -1,7 +1,7 @@
 """A server's one thread: the driver's orders first, then a few of the trainers' requests."""
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +22,7 @@ from instep.server.shard import Shard
 from instep.state import codec
 
 _BACKLOG = 2  # Messages from one trainer, or to it. Past that, its link is no longer read.
+_MOST_BOARDS = 16  # Of one trainer, that stay mapped.
 
 
 class Server:
@@ -41,7 +42,7 @@ class Server:
         self._last: tuple[m.Apply | None, Record | None] = None, None
         self._newest: m.Id = ("", 0)  # Of the leases.
         self._early: dict[str, r.Request] = {}  # By link: one that has overtaken its `Lend`.
-        self._boards: dict[str, tuple[Card, Tensor]] = {}  # By link.
+        self._boards: dict[str, dict[Card, Tensor]] = defaultdict(dict)  # By link.
 
     def run(self, orders: deque[Any], bell: Bell) -> None:
         """Another thread adds to `orders`, and rings."""
@@ -127,15 +128,17 @@ class Server:
         return r.Reply(number=request.number, answer=answer, cargo=cargo, pieces=pieces)
 
     def _take(self, link: str, request: r.Request) -> list[Tensor]:
-        """In memory of the server's own, since a trainer uses its board again."""
+        """A trainer uses its board again, and an unknown optimizer may keep a gradient for long."""
+        assert self._loans is not None
         cargo, card = request.cargo, request.cargo.card
         if card is None:
             return unpack(cargo, request.pieces)
-        if link not in self._boards or self._boards[link][0] != card:
-            if (memory := open_board(card)) is None:
-                raise ValueError("its shared memory cannot be opened")
-            self._boards[link] = card, memory
-        return views(cargo, self._boards[link][1][: cargo.size].clone())
+        boards = self._boards[link]
+        if (board := boards.pop(card) if card in boards else open_board(card)) is None:
+            raise ValueError("its shared memory cannot be opened")
+        self._boards[link] = dict(list(boards.items())[-_MOST_BOARDS:]) | {card: board}
+        memory = board[: cargo.size]
+        return views(cargo, memory if cargo.given and self._loans.shard.plain else memory.clone())
 
 
 def _export(shard: Shard, order: m.Export | m.Merge) -> m.Exported:

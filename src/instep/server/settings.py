@@ -18,9 +18,9 @@ class ParameterServer:
     """
 
     consistency: Literal["bounded", "hogwild", "sync"] = "bounded"
-    """`bounded` and `hogwild` make a step of each trainer's batch; `sync` shares one among all."""
+    """Under `sync` trainers wait for each step. Under the others they go on to the next batch."""
     staleness: int | None = None
-    """With `bounded`: the most steps between a pull and its push. By default twice the trainers."""
+    """With `bounded`: the most steps between a pull and its push. By default 4, as a rule."""
     shards: int | None = None
     """The parts that the parameters are cut into. By default as many as `servers` allows, or 1."""
     replicas: int = 0

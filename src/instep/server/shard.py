@@ -36,6 +36,7 @@ class Shard:
         self.parameters = dict(replica.model.named_parameters())
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.numbers = {self._names[id(p)]: n for n, p in enumerate(replica.layout.parameters)}
+        self.plain = type(replica.optimizer) in _ELEMENTWISE
         self._shards = cut(self._wholes(settings), settings.shards or 1)
         self.pieces = {piece.name: piece for piece in self._shards[number]}
         if state and not copied:
@@ -84,10 +85,10 @@ class Shard:
             self.replica,
             set() if settings.remote else sparse_only(self.replica.model),
         )
-        cuttable = type(replica.optimizer) in _ELEMENTWISE
         # The last bits of a norm depend on the cut, and so do the ends of each thread's part.
         exact = settings.consistency == "sync"
-        cuttable &= not (exact and (replica.job.clip_grad_norm or torch.get_num_threads() > 1))
+        sensitive = replica.job.clip_grad_norm or torch.get_num_threads() > 1
+        cuttable = self.plain and not (exact and sensitive)
         wholes = []
         for name, p in self.parameters.items():
             trained, table = name in self.numbers, id(p) in tables

@@ -174,15 +174,15 @@ class Trainer:
         return self._loader.load(spec, keep=two_passes)
 
     def _expected(self, number: int) -> Iterator[Spec]:
-        task, whole = self._task, isinstance(self._mirror.job.loss, BatchLoss)
-        if task.kind == "summarize":
-            return
-        whole = task.kind == "train" and (whole or task.stop - task.first == self._count)
-        yield from map(self._spec_of, range(number, self._count if whole else task.stop))
-        if task.then is not None and task.then <= self._plan.steps:
-            numbers = range(self._plan.micro_batches("train", task.then))
-            guess = numbers if whole else numbers[task.first : task.stop]
-            yield from (Spec("train", task.then, number) for number in guess)
+        task = self._task
+        # A `BatchLoss` has a trainer embed the whole batch, whatever its part.
+        whole = task.kind == "train" and isinstance(self._mirror.job.loss, BatchLoss)
+        if task.kind != "summarize":
+            yield from map(self._spec_of, range(number, self._count if whole else task.stop))
+        if task.then is not None and (batch := task.then[0]) <= self._plan.steps:
+            numbers = range(self._plan.micro_batches("train", batch))
+            guess = numbers if whole else numbers[slice(*task.then[1:])]
+            yield from (Spec("train", batch, number) for number in guess)
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, r.RefusedError):

@@ -5,7 +5,6 @@ keeps the rows that it overwrites for as long as an older lease is open. Hogwild
 trainers read the very memory that the optimizer writes.
 """
 
-import math
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from instep.compute.buffers import Values, same
+from instep.compute.buffers import Change, Values, same
 from instep.compute.tally import Tally
 from instep.events import Record
 from instep.server.cargo import Board, arrange
@@ -86,23 +85,29 @@ class Versions:
                 rows[hit] = before[places[hit]]
         return rows
 
+    def rebased(self, change: Change, pushes: list[tuple[Version, list[Values]]]) -> Change:
+        """`merge_buffer` takes outcomes of one start, so stale pushes are merged one by one. What
+        has happened to a buffer since a push's version is one more outcome of that version."""
+        buffers = self._replica.buffers
+        if all(read.buffers is buffers.start for read, _ in pushes):
+            return change
+        merged: Values = {}
+        for read, afters in pushes:
+            for name in sorted({name for after in afters for name in after}):
+                before, now = read.buffers.get(name), merged.get(name, buffers.start.get(name))
+                since = [] if same(now, before) else [{name: now}]
+                merged[name] = buffers.merged(name, before, [*since, *afters])
+        return Change(change.norms, merged | change.final)
+
     def step(
-        self,
-        total: Tally,
-        gradients: dict[int, Tensor],
-        norm: float,
-        read: Version,
-        lent: Collection[Version],
+        self, total: Tally, gradients: dict[int, Tensor], norm: float, lent: Collection[Version]
     ) -> Record:
-        """Make the next version, of a gradient that was computed from `read`."""
         replica, before = self._replica, self._replica.buffers.start
         oldest = min((version.step for version in lent), default=replica.step + 1)
         while self._overwritten and self._overwritten[0][0] <= oldest:
             self._overwritten.popleft()
         if lent and self._settings.consistency == "bounded":
             self._overwritten.append((replica.step + 1, self._rows_in_reach(gradients)))
-        if math.isfinite(total.mean_loss()):
-            self._catch_up_buffers(total, read)
         record, self._latest = replica.descend(total, gradients, norm), None
         if (after := replica.buffers.start) is not before:
             quiet = after.keys() - self._changed
@@ -123,15 +128,6 @@ class Versions:
                 if len(touched):
                     kept[name] = touched, table.index_select(0, touched)
         return kept
-
-    def _catch_up_buffers(self, total: Tally, read: Version) -> None:
-        """To `merge_buffer`, what other pushes did since `read` is one more outcome of it."""
-        buffers, afters = self._replica.buffers, total.buffers.afters
-        now = {name: buffers.start.get(name) for after in afters for name in after}
-        if not all(same(value, read.buffers.get(name)) for name, value in now.items()):
-            buffers.write({name: read.buffers.get(name) for name in now})
-            buffers.settle()
-            afters.insert(0, now)
 
     def _attributes(self) -> Values:
         """A trainer draws no random numbers for a table, so what it builds after one differs."""

@@ -1,17 +1,20 @@
-"""Two ways to deal: one batch shared among the trainers, or a stream of whole batches."""
+"""Two ways to deal: one batch shared among the trainers, or a stream of batches that overlap."""
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from instep.events import Log
 from instep.hosting.speeds import share_out
-from instep.plan import Plan, Progress
+from instep.plan import Progress
 from instep.server.control.leases import Lease, Leases, Work
-from instep.server.settings import ParameterServer
+from instep.server.control.setup import Setup
 
 _CALM_STEPS = 4  # Without a moved buffer, before trainers work side by side again.
+_USUAL_BOUND = 4
+_LOOKED_AHEAD = 4  # Batches, for a trainer that has failed at the first ones.
 
 
 class MovedBuffers:
@@ -65,95 +68,147 @@ class Shared:
             for trainer, share in shares.items():
                 numbers, gap = gap[:share], gap[share:]
                 if numbers:
-                    then = batch + 1 if kind == "train" else None
+                    then = (batch + 1, numbers.start, numbers.stop) if kind == "train" else None
                     leases.grant(Lease(trainer, self._work, numbers, self._step), then, self.parts)
 
     def ready(self) -> list[Lease]:
-        leases = self._in_order()
-        return leases if not self._gaps() and all(lease.done for lease in leases) else []
-
-    def _in_order(self) -> list[Lease]:
-        return sorted(self._leases.open.values(), key=lambda lease: lease.numbers.start)
+        return _if_whole(self._leases.open.values(), self._count)
 
     def _gaps(self) -> list[range]:
-        runs = [range(0), *(x.numbers for x in self._in_order()), range(self._count, self._count)]
-        return [range(a.stop, b.start) for a, b in itertools.pairwise(runs) if a.stop < b.start]
+        return _gaps((lease.numbers for lease in self._leases.open.values()), self._count)
+
+
+class _Run(NamedTuple):
+    batch: int
+    numbers: range
 
 
 class Stream:
-    """Each trainer takes a whole batch, and pushes are applied in the order that they come.
+    """A trainer that has pushed its part of a batch takes the next part, of this batch or a later
+    one, at the version of that moment. Batches become steps in the order that they are completed.
 
-    A lease is due at the last step that keeps its staleness within the bound. A batch is dealt, or
-    a push applied, only if all leases can then still be applied in time, earliest first. So the
+    A batch is due at the last step that keeps its oldest part within the bound. One is begun, or
+    applied, only if all that are begun can then still be applied in time, earliest first. So the
     bound holds without any push being thrown away.
     """
 
-    def __init__(
-        self, leases: Leases, plan: Plan, settings: ParameterServer, moved: MovedBuffers
-    ) -> None:
-        self._leases, self._plan, self._settings, self._moved = leases, plan, settings, moved
+    def __init__(self, leases: Leases, setup: Setup, moved: MovedBuffers) -> None:
+        self._leases, self._setup, self._plan, self._moved = leases, setup, setup.facts.plan, moved
         self.progress = Progress()
-        self._promised: dict[str, int] = {}  # The batch that each trainer is loading ahead.
+        self._promised: dict[str, _Run] = {}  # What each trainer is loading ahead.
 
     def deal(self) -> None:
-        leases, step, moved = self._leases, self.progress.step, self._moved
-        stale = [x for x in leases.open.values() if moved.step and x.read < moved.step]
-        leases.recall(lease for lease in stale if lease.done and lease.done.moved)
-        holders = {lease.trainer for lease in leases.open.values()}
-        idle = [trainer for trainer in leases.idle() if trainer not in holders]
-        self._promised = {t: b for t, b in self._promised.items() if t in holders or t in idle}
-        due = step + 1 + self._bound()
-        for trainer in sorted(idle, key=lambda trainer: self._promised.get(trainer, math.inf)):
-            dues = [due, *(lease.due for lease in leases.open.values())]
-            if step + len(dues) > self._horizon() or not _in_time(dues, step):
-                return
-            if (batch := self._batch_for(trainer)) is not None:
-                numbers = range(self._plan.micro_batches("train", batch))
-                taken = {batch, *self._promised.values()}
-                then = next((b for b in self._waiting(self._plan.steps) if b not in taken), None)
-                if then is not None:
-                    self._promised[trainer] = then
-                leases.grant(Lease(trainer, ("train", batch), numbers, step, due), then)
+        leases, step = self._leases, self.progress.step
+        if self.ready():
+            return  # The next version is about to be made.
+        idle = leases.idle()
+        present = {*idle, *(lease.trainer for lease in leases.open.values())}
+        self._promised = {name: run for name, run in self._promised.items() if name in present}
+        for trainer in sorted(idle, key=lambda name: self._promised.get(name, (math.inf,))[0]):
+            begun = self._begun()
+            if (run := self._run_for(trainer, begun)) is None:
+                continue
+            due = begun[run.batch][0].due if run.batch in begun else step + 1 + self._bound()
+            lease = Lease(trainer, ("train", run.batch), run.numbers, step, due)
+            begun[run.batch].append(lease)
+            self._promised = {t: r for t, r in self._promised.items() if not _overlap(r, run)}
+            then = self._promise(trainer, begun)
+            leases.grant(lease, then and (then.batch, then.numbers.start, then.numbers.stop))
+
+    def forget_promises(self) -> None:
+        self._promised = {}
 
     def ready(self) -> list[Lease]:
-        leases, step = list(self._leases.open.values()), self.progress.step
-        for lease in sorted((x for x in leases if x.done), key=lambda x: (x.due, x.id)):
-            if _in_time((other.due for other in leases if other is not lease), step + 1):
-                if lease.done and lease.done.moved:
-                    self._moved.note(lease.done.moved, step + 1)
-                return [lease]
+        step = self.progress.step
+        self._take_turns_if_a_buffer_moved()
+        begun = self._begun()
+        for batch in sorted(begun, key=lambda batch: (begun[batch][0].due, batch)):
+            others = (parts[0].due for other, parts in begun.items() if other != batch)
+            if (whole := _if_whole(begun[batch], self._count(batch))) and _in_time(
+                others, step + 1
+            ):
+                return whole
         return []
 
+    def _take_turns_if_a_buffer_moved(self) -> None:
+        """The push stands only if it is a whole batch, from the newest version."""
+        step, leases = self.progress.step, list(self._leases.open.values())
+        for lease in leases:
+            if lease.done and lease.done.moved:
+                self._moved.note(lease.done.moved, step + 1)
+                stands = lease.read == step and len(lease.numbers) == self._count(lease.work[1])
+                self._leases.recall(other for other in leases if other is not lease or not stands)
+                return
+
+    def _run_for(self, trainer: str, begun: dict[int, list[Lease]]) -> _Run | None:
+        """The promised run, unless an earlier batch waits for its last parts."""
+        step, batches = self.progress.step, list(begun)
+        dues = [step + 1 + self._bound(), *(parts[0].due for parts in begun.values())]
+        if step + len(dues) <= self._horizon() and _in_time(dues, step):
+            new = (batch for batch in self._unapplied(self._horizon()) if batch not in begun)
+            batches += itertools.islice(new, _LOOKED_AHEAD)
+        for batch in sorted(batches):
+            leased = [lease.numbers for lease in begun.get(batch, ())]
+            gaps = _gaps(leased, self._count(batch))
+            if gaps and trainer in self._leases.idle(("train", batch)):
+                promised = self._promised.get(trainer)
+                if promised and promised.batch == batch and not self._whole_batches():
+                    return promised
+                free = _gaps(leased + self._promised_of(batch), self._count(batch))
+                return self._share(
+                    trainer, batch, gaps[0] if self._whole_batches() else (free or gaps)[0]
+                )
+        return None
+
+    def _promise(self, trainer: str, begun: dict[int, list[Lease]]) -> _Run | None:
+        for batch in () if trainer in self._promised else self._unapplied(self._plan.steps):
+            claimed = [lease.numbers for lease in begun.get(batch, ())] + self._promised_of(batch)
+            if free := _gaps(claimed, self._count(batch)):
+                self._promised[trainer] = self._share(trainer, batch, free[0])
+                break
+        return self._promised.get(trainer)
+
+    def _share(self, trainer: str, batch: int, gap: range) -> _Run:
+        """So large that every trainer does about one part of each batch."""
+        if self._whole_batches():
+            return _Run(batch, gap)
+        costs = self._leases.speeds["train"].costs(list(self._leases.trainers))
+        share = self._count(batch) / sum(costs[trainer] / cost for cost in costs.values())
+        return _Run(batch, gap[: max(round(share), 1)])
+
+    def _whole_batches(self) -> bool:
+        return self._setup.facts.two_passes or self._moved.lately(self.progress.step + 1)
+
     def _bound(self) -> float:
-        settings = self._settings
+        settings = self._setup.settings
         if self._moved.lately(self.progress.step + 1):
             return 0
         if settings.consistency == "hogwild":
             return math.inf
-        return 2 * len(self._leases.trainers) if settings.staleness is None else settings.staleness
+        # So many batches keep all trainers busy.
+        needed = math.ceil(len(self._leases.trainers) / (self._whole_batches() or self._count(1)))
+        return max(_USUAL_BOUND, 2 * needed) if settings.staleness is None else settings.staleness
 
     def _horizon(self) -> int:
         """An evaluation sees the model after all batches up to its step, and no other."""
         every, steps = self._plan.eval_every, self._plan.steps
         return steps if every is None else min((self.progress.step // every + 1) * every, steps)
 
-    def _batch_for(self, trainer: str) -> int | None:
-        promised = self._promised.pop(trainer, None)
-        others = set(self._promised.values())
-        most = len(others) + len(self.progress.owed) + 2
-        waiting = itertools.islice(self._waiting(self._horizon()), most)
-        able = [batch for batch in waiting if trainer in self._leases.idle(("train", batch))]
-        # One that went back to the queue comes before the promised one, which keeps the order.
-        free = [batch for batch in able if batch not in others]
-        overtaken = free and promised in free and free[0] in self.progress.owed
-        return promised if promised in free and not overtaken else next(iter(free or able), None)
+    def _begun(self) -> dict[int, list[Lease]]:
+        begun = defaultdict(list)
+        for lease in self._leases.open.values():
+            begun[lease.work[1]].append(lease)
+        return begun
 
-    def _waiting(self, last: int) -> Iterator[int]:
-        """The batches up to `last` that are neither applied nor leased, in order."""
-        leased = {lease.work[1] for lease in self._leases.open.values()}
+    def _unapplied(self, last: int) -> Iterator[int]:
         fresh = range(self.progress.step + len(self.progress.owed) + 1, last + 1)
-        batches = itertools.chain(self.progress.owed, fresh)
-        return (batch for batch in batches if batch <= last and batch not in leased)
+        return itertools.chain((batch for batch in self.progress.owed if batch <= last), fresh)
+
+    def _promised_of(self, batch: int) -> list[range]:
+        return [run.numbers for run in self._promised.values() if run.batch == batch]
+
+    def _count(self, batch: int) -> int:
+        return self._plan.micro_batches("train", batch)
 
 
 def count_batch(progress: Progress, batch: int) -> None:
@@ -161,6 +216,23 @@ def count_batch(progress: Progress, batch: int) -> None:
     highest = progress.step + len(progress.owed)
     owed = (*progress.owed, *range(highest + 1, batch))
     progress.step, progress.owed = progress.step + 1, tuple(b for b in owed if b != batch)
+
+
+def _gaps(claimed: Iterable[range], count: int) -> list[range]:
+    runs = [range(0), *sorted(claimed, key=lambda run: run.start), range(count, count)]
+    return [range(a.stop, b.start) for a, b in itertools.pairwise(runs) if a.stop < b.start]
+
+
+def _if_whole(parts: Iterable[Lease], count: int) -> list[Lease]:
+    """In order, if they are all of a batch and are done."""
+    leases = sorted(parts, key=lambda lease: lease.numbers.start)
+    return leases if sum(len(lease.numbers) for lease in leases if lease.done) == count else []
+
+
+def _overlap(a: _Run, b: _Run) -> bool:
+    return (
+        a.batch == b.batch and a.numbers.start < b.numbers.stop and b.numbers.start < a.numbers.stop
+    )
 
 
 def _in_time(dues: Iterable[float], step: int) -> bool:

@@ -36,7 +36,7 @@ class Driver:
         self._leases = Leases(setup.timeout, outlet.to_members, outlet.announce)
         self.fleet = Fleet(setup, outlet, self._leases, now + patience)
         self._moved = MovedBuffers(outlet.announce)
-        self._stream = Stream(self._leases, self._plan, setup.settings, self._moved)
+        self._stream = Stream(self._leases, setup, self._moved)
         self._unrecorded: m.Id | None = None  # A step that the servers are still applying.
         self._ending: End | None = None
         self._recorded_at = self._saved_at = self._leases.now = now
@@ -111,14 +111,19 @@ class Driver:
         """Until all servers that hold a shard stand at one position, or the run is ending."""
         fleet, self._unrecorded = self.fleet, None
         self._leases.new_generation(next(self._generations))
+        self._stream.forget_promises()
         found, record = yield from fleet.find()
         if found is None and self._ending is not None:
             return False
         position = found.position if found else (yield from fleet.restore(self._ledger.mark[0]))
-        if fleet.position is None or fleet.position.id != position.id:
+        moved = fleet.position is None or fleet.position.id != position.id
+        if moved:
             fleet.position, self.progress = position, copy.copy(position.progress)
             self._stream.progress, self._moved.step = self.progress, self._moved.step and 0
-            self._outlet.resume(self.progress)
+        holders = {fleet.servers[name].host for name in fleet.serving} if found else set()
+        seen = {server.host for server in fleet.servers.values()}
+        # Each heir needs a checkpoint, and one of this very state.
+        self._save_wanted |= self._outlet.resume(self.progress if moved else None, holders, seen)
         if record is not None and not self._ledger.covers(False, record["step"]):
             self._record_step(record)
         if self._ending is None:
@@ -169,9 +174,10 @@ class Driver:
         norms = sorted(norm for names in fleet.holders for norm in sums[names[0]].norms)
         self._leases.close(leases)
         self._note_hardware([*fleet.serving, *(lease.trainer for lease in leases)])
-        tail: Record = {"staleness": progress.step - leases[0].read}
+        tail: Record = {"staleness": progress.step - min(lease.read for lease in leases)}
         if not self._setup.synchronous:
-            tail["push"] = {"trainer": leases[0].trainer, "batch": batch}
+            pushes = [[len(lease.numbers), progress.step - lease.read] for lease in leases]
+            tail["source"] = {"batch": batch, "pushes": pushes}
         count_batch(progress, batch)
         head, tail = self._head("train", batch), tail | self._tail("train", leases)
         fleet.position, self._unrecorded = m.Position(id_, copy.copy(progress)), id_

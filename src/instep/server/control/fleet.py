@@ -38,8 +38,8 @@ class Outlet(Protocol):
 
     def record(self, event: Stepped | Evaluated) -> None: ...
 
-    def resume(self, progress: Progress) -> None:
-        """The run goes on from here, whatever has been recorded."""
+    def resume(self, progress: Progress | None, holders: set[str], seen: set[str]) -> bool:
+        """As `Followers.resume`."""
 
     def save(self, checkpoint: Save) -> None: ...
 
@@ -129,7 +129,7 @@ class Fleet:
             self.post(position.id, [name], assume)
         yield from self.collect(position.id)
         self.holders = [[name] for name in names]
-        if self.position is not None or reached > progress.step:
+        if reached > progress.step or (self.position is not None and reached == self._furthest):
             self._count_setback(reached, progress.step)
         return position
 

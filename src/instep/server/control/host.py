@@ -15,7 +15,7 @@ import msgspec
 from instep.errors import JobError, RunError, TaintedError
 from instep.events import Evaluated, Log, Stepped
 from instep.hosting import news as a
-from instep.hosting.ledger import Entry, Ledger, Records
+from instep.hosting.ledger import Ledger, Records
 from instep.hosting.messages import Facts, Fatal, Logs, Retiring, error_of
 from instep.net.membership import Membership
 from instep.net.message import Message
@@ -23,6 +23,7 @@ from instep.net.peers import Closed, Dropped, Heard, Peer, Refused, Say
 from instep.plan import Progress, difference
 from instep.server.control import messages as m
 from instep.server.control.driver import Driver
+from instep.server.control.followers import Followers
 from instep.server.control.setup import Setup
 from instep.server.control.status import HERE, describe_run
 
@@ -52,8 +53,7 @@ class Host:
         self._terms = itertools.count()
         self._residents: dict[str, m.Ready | None] = {}
         self._offered: set[str] = set()
-        self._keepers: dict[str, int] = {}  # Followers with servers: the `Saved` that each owes.
-        self._chronicle: list[Entry] = []  # The longest that a follower has brought.
+        self._followers = Followers(self.ledger, self._emit)
         self._search: tuple[list[str], bool] | None = None
         self._orphaned_at: float | None = None
         self._search_at: float | None = None
@@ -181,22 +181,18 @@ class Host:
 
     def announce(self, log: Log) -> None:
         self._emit(log)
-        self._tell_followers(Logs([log]))
+        self._emit(Say(list(self.membership.followers), Logs([log])))
 
     def record(self, event: Stepped | Evaluated) -> None:
-        self._tell_followers(Records(self.ledger.add(event, self._now)))
+        self._followers.record(event, self._now)
 
-    def resume(self, progress: Progress) -> None:
-        theirs, self._chronicle = self._chronicle, []
-        if theirs and self.ledger.mark[0] + 1 < progress.step <= theirs[-1].step + 1:
-            self.ledger.adopt(theirs, self._now)
-        self.ledger.rewind(progress.mark)
-        self._tell_followers(m.Chronicle(self._entries()))
+    def resume(self, progress: Progress | None, holders: set[str], seen: set[str]) -> bool:
+        return self._followers.resume(progress, holders, seen, self._now)
 
     def save(self, checkpoint: a.Save) -> None:
         self.saved = checkpoint.progress.step
         self._emit(checkpoint)
-        self._send_checkpoint(list(self._keepers), checkpoint)
+        self._followers.send_checkpoint(checkpoint)
 
     def conclude(self, end: a.End) -> None:
         """An outcome or an error ends the run for every host."""
@@ -208,8 +204,7 @@ class Host:
             kinds = isinstance(error, JobError), isinstance(error, TaintedError)
             self._over = m.Over(failure=Fatal(str(error), *kinds), pieces=[])
         self.membership.retire()
-        if self._over is not None:
-            self._emit(Say(list(self.membership.followers), self._over, in_background=True))
+        self._tell_the_end(list(self.membership.followers))
 
     # Other hosts.
 
@@ -230,15 +225,16 @@ class Host:
                 self._actions += [msgspec.structs.replace(log, time=None) for log in records]
             case m.Enrol():
                 self._enrol(link, message)
-            case m.Welcome(saved) if is_uplink and membership.leader:
+            case m.Welcome(step) if is_uplink and membership.leader:
                 self.uplink, self._orphaned_at, membership.belongs = link, None, self._setup.serves
                 self._emit(Log("INFO", f"the driver is on {membership.leader.name}"))
-                if self._setup.serves and self.saved > saved:
-                    self._send_checkpoint([link], self.stored())
+                if self._setup.serves and self.saved > step and (own := self.stored()):
+                    saved = m.Saved(progress=own.progress, pieces=list(own.snapshot))
+                    self._emit(Say([link], saved))
             case m.Saved(progress=progress) if is_uplink or is_follower:
                 self._keep(link, a.Save(progress, message.pieces))
-            case m.Kept() if link in self._keepers:
-                self._keepers[link] -= 1
+            case m.Kept() if is_follower:
+                self._followers.kept(link)
             case m.Leaving() if is_follower and self.driver:
                 self.driver.save_soon()
             case m.Over(failure=None) if is_uplink:
@@ -265,17 +261,14 @@ class Host:
             return
         self._emit(Log("INFO", f"{message.peer.name} has joined"))
         self.membership.accept(link, message.peer)
-        self._emit(Say([link], m.Welcome(self.saved)))
-        self._chronicle = max(self._chronicle, message.entries, key=_last_step)
-        # Records that are ahead of this host's stay until the driver has seen whose state is kept.
-        if (message.saved or 0) <= self.saved:
-            self._emit(Say([link], m.Chronicle(self._entries())))
-        if message.saved is not None:
-            self._keepers[link] = 0
-            if message.saved < self.saved:
-                self._send_checkpoint([link], self.stored())
+        self._emit(Say([link], m.Welcome(self.ledger.mark[0])))
+        self._followers.add(link, message, self._now)
+        self._tell_the_end([link])
+
+    def _tell_the_end(self, links: list[str]) -> None:
         if self._over is not None:
-            self._emit(Say([link], self._over, in_background=True))
+            self._followers.brief_all(self._now)
+            self._emit(Say(links, self._over, in_background=True))
 
     def _keep(self, link: str, checkpoint: a.Save) -> None:
         if link == self.uplink:
@@ -284,49 +277,36 @@ class Host:
             self._emit(Say([link], m.Kept()))
             if self._leaving:
                 self._leave(a.End())
-        elif self.driver is not None and checkpoint.progress.step > self.saved:
-            self.save(checkpoint)
-            self.driver.fleet.upset = True  # The servers may be behind it.
-
-    def _send_checkpoint(self, links: list[str], checkpoint: a.Save | None) -> None:
-        if checkpoint is not None and links:
-            saved = m.Saved(progress=checkpoint.progress, pieces=list(checkpoint.snapshot))
-            self._emit(Say(links, saved, in_background=True))
-            self._keepers |= {
-                link: self._keepers[link] + 1 for link in self._keepers.keys() & links
-            }
-
-    def _tell_followers(self, message: Message) -> None:
-        if self.membership.followers:
-            self._emit(Say(list(self.membership.followers), message))
-
-    def _entries(self) -> list[Entry]:
-        return self.ledger.since((0, -1), self._now)
+        elif self.driver is not None and checkpoint.progress.step > self.ledger.mark[0] + 1:
+            self._followers.take_records_of(link, self._now)
+            self.saved, self.driver.fleet.upset = checkpoint.progress.step, True
+            self._emit(checkpoint)
 
     def lead(self) -> None:
         name, term = self.membership.me.name, next(self._terms)
         taken_over, self._has_been_led = self._has_been_led, True
         if taken_over:
             self._emit(Log("WARNING", f"the driver is now on this host, {name}"))
-        patience = 2 * self._setup.timeout * taken_over
+        # A host that has answered may yet find that it has lost its leader, and bring the state.
+        patience = 2 * self._setup.timeout * (taken_over or bool(self.membership.known))
         self.driver = Driver(self._setup, f"{name}.{term}", self, self.ledger, patience, self._now)
 
     def follow(self, link: str) -> None:
         self._has_been_led = True
         serves, me = self._setup.serves, self.membership.me
-        saved, entries = (self.saved, self._entries()) if serves else (None, [])
-        self._emit(Say([link], m.Enrol(me, self._setup.facts, saved, entries)))
+        entries = self.ledger.everything(self._now) if serves else []
+        self._emit(Say([link], m.Enrol(me, self._setup.facts, serves, entries)))
 
     def adrift(self) -> None:
         if self.uplink is not None and not self._setup.serves:
             self._orphaned_at = self._now
         self.driver = self.uplink = None
-        self._offered, self._keepers = set(), {}
+        self._offered, self._followers = set(), Followers(self.ledger, self._emit)
         if self._leaving:
             self._end, self._ended_at = a.End(), self._now
 
     def follower_lost(self, link: str, peer: Peer, left: bool) -> None:
-        self._keepers.pop(link, None)
+        self._followers.remove(link)
         if (driver := self.driver) is not None:
             how = ("INFO", "has left") if left else ("WARNING", "was lost")
             self.announce(Log(how[0], f"{peer.name} {how[1]}"))
@@ -355,7 +335,7 @@ class Host:
 
     def _is_awaited(self) -> bool:
         if self._over is None:
-            return any(self._keepers.values())
+            return self._followers.lack_a_checkpoint
         coming = self.membership.expects_callers and self._now < self._ended_at + _COMING_SECONDS
         return bool(self.membership.followers) or coming
 
@@ -365,12 +345,8 @@ def _difference(ours: Facts, theirs: Facts) -> str | None:
     here, there = ours.description(), theirs.description()
     for key in _SERVERS_OWN:
         if key not in there:
-            del here[key]
+            here.pop(key, None)
     return difference(here, there, words="is {} in the run, and {} here")
-
-
-def _last_step(entries: list[Entry]) -> int:
-    return entries[-1].step if entries else 0
 
 
 def _gone_for_good(error: RunError) -> RunError:

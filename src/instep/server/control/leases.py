@@ -84,8 +84,14 @@ class Leases:
         busy = {lease.trainer for lease in self.open.values() if lease.done is None}
         return [name for name in able if name not in busy]
 
-    def grant(self, lease: Lease, then: int | None = None, parts: Iterable[list[Any]] = ()) -> None:
+    def grant(
+        self,
+        lease: Lease,
+        then: tuple[int, int, int] | None = None,
+        parts: Iterable[list[Any]] = (),
+    ) -> None:
         lease.id, lease.since, parts = self.new_id(), self.now, list(parts)
+        held = tuple(id_ for id_, other in self.open.items() if other.trainer == lease.trainer)
         self.open[lease.id] = lease
         task = m.Task(
             id=lease.id,
@@ -95,6 +101,7 @@ class Leases:
             stop=lease.numbers.stop,
             servers=self.contacts,
             then=then,
+            held=held,
             last_try=self._troubles.get(lease.work, _Trouble()).errors >= _LEAST_TRIES - 1,
             sizes=tuple(sum(map(len, part)) for part in parts),
             pieces=[piece for part in parts for piece in part],

@@ -152,7 +152,8 @@ class Task(Parcel, frozen=True, kw_only=True):
     first: int
     stop: int
     servers: list[Contact]
-    then: int | None = None  # The batch that is likely to follow.
+    then: tuple[int, int, int] | None = None  # The batch, first and stop that are likely to follow.
+    held: tuple[Id, ...] = ()  # The trainer's other leases, whose pushes the servers still need.
     last_try: bool = False
     sizes: tuple[int, ...] = ()
 
@@ -203,12 +204,12 @@ class Relay(Parcel, frozen=True, kw_only=True):
 class Enrol(Message, frozen=True):
     peer: Peer
     facts: Facts
-    saved: int | None  # The step of its checkpoint, or 0. None from a host without servers.
+    serves: bool
     entries: list[Entry]  # Its records, in case that its state is the furthest.
 
 
 class Welcome(Message, frozen=True):
-    saved: int
+    step: int  # That the leader has recorded. A follower with a further checkpoint sends it.
 
 
 class Chronicle(Message, frozen=True):

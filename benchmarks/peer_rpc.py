@@ -1,0 +1,102 @@
+"""The reference workload on a `torch.distributed.rpc` parameter server. Rank 0 is the server.
+
+Usage: RANK=… WORLD_SIZE=… python peer_rpc.py sync|bounded default|tcp|none STEPS STORE
+
+A trainer makes one call per push, whose answer has the new weights. Synchronously, the trainers
+share a batch and the server answers once it has all parts. Otherwise each push is a batch and a
+step, and a lock keeps every answer one version. The transport `none` gives the limit: the same
+arithmetic on as many processes as there are trainers, with nothing sent.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+
+import torch
+import workloads
+from torch.distributed import rpc
+
+
+class Server:
+    def __init__(self, job, parts: int) -> None:
+        torch.manual_seed(job.seed)
+        self.model = job.model()
+        self.optimizer, self.parts, self.steps = job.optimizer(self.model), parts, job.steps
+        self.lock, self.arrived, self.ends = threading.Lock(), 0, []
+        self.answer = torch.futures.Future()
+
+
+@rpc.functions.async_execution
+def push(gradients: list[torch.Tensor]) -> torch.futures.Future:
+    ready.wait()
+    with server.lock:
+        answer, parameters = server.answer, list(server.model.parameters())
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
+        server.arrived += 1
+        if server.arrived == server.parts:
+            server.optimizer.step()
+            server.optimizer.zero_grad()
+            server.ends.append(time.time())
+            server.arrived, server.answer = 0, torch.futures.Future()
+            # Only an asynchronous server can step again while this answer is on its way.
+            weights = [p.detach().clone() if server.parts == 1 else p.detach() for p in parameters]
+            answer.set_result(weights if len(server.ends) < server.steps else None)
+    return answer
+
+
+def train(job, share: int, seed: int) -> None:
+    torch.manual_seed(job.seed)
+    model, generator = job.model(), torch.Generator().manual_seed(seed)
+    count = job.batch_size // job.micro_batch_size
+    while True:
+        for _ in range(count // share):
+            rows = torch.randint(len(job.data), (job.micro_batch_size,), generator=generator)
+            (job.loss(model, job.data[rows]) / count).backward()
+        weights = rpc.rpc_sync("0", push, ([p.grad for p in model.parameters()],))
+        if weights is None:
+            return
+        for parameter, new in zip(model.parameters(), weights, strict=True):
+            parameter.data, parameter.grad = new, None
+
+
+def compute_alone(job, share: int, trainers: int) -> list[float]:
+    """The times at which all trainers together would end their steps."""
+    server, ends = Server(job, share), []
+    count, start = job.batch_size // job.micro_batch_size, time.time()
+    for _ in range(job.steps * share // trainers):
+        for _ in range(count // share):
+            rows = torch.randint(len(job.data), (job.micro_batch_size,))
+            (job.loss(server.model, job.data[rows]) / count).backward()
+        server.optimizer.step()
+        server.optimizer.zero_grad()
+        each, took = trainers // share, time.time() - start
+        ends += [start + took * (n + 1) / each for n in range(each)]
+        start += took
+    return ends
+
+
+ready = threading.Event()
+
+if __name__ == "__main__":
+    consistency, transport, steps, store = sys.argv[1:]
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    torch.set_num_threads(1)
+    job = workloads.job("reference", int(steps))
+    parts = size - 1 if consistency == "sync" else 1
+    if transport == "none":
+        print(json.dumps(compute_alone(job, parts, size - 1)))
+        sys.exit()
+    tcp = {"_transports": ["uv"], "_channels": ["basic"]} if transport == "tcp" else {}
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}", **tcp)
+    rpc.init_rpc(str(rank), rank=rank, world_size=size, rpc_backend_options=options)
+    if rank == 0:
+        server = Server(job, parts)
+        ready.set()
+    else:
+        train(job, parts, seed=rank)
+    rpc.shutdown()
+    if rank == 0:
+        print(json.dumps(server.ends[: job.steps]))

@@ -1,0 +1,70 @@
+"""Steps per second of instep's parameter server beside one on `torch.distributed.rpc`.
+
+Usage: python benchmarks/server_speed.py [sync] [bounded] [--runs N]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from launching import HERE, output_of, step_ends_of_instep
+
+from instep.launch.machine import worker_environment
+
+TRAINERS, STEPS, WARM_UP = 2, 100, 20
+TARGETS = {"RPC, default": 2.0, "RPC, TCP": 1.0}
+LIMIT = "compute alone"
+
+
+def step_ends(system: str, consistency: str, folder: Path) -> list[float]:
+    if system == "instep":
+        options = "--strategy", "server", "--consistency", consistency
+        return step_ends_of_instep("reference", STEPS, TRAINERS, folder, *options)
+    transport = "none" if system == LIMIT else system.removeprefix("RPC, ").lower()
+    command = [sys.executable, HERE / "peer_rpc.py", consistency, transport, str(STEPS)]
+    environment = os.environ | worker_environment(threads=1)  # The allocator's tuning, too.
+    environment |= {"TP_SOCKET_IFNAME": "lo", "WORLD_SIZE": str(TRAINERS + 1)}
+    environment |= {"PYTHONWARNINGS": "ignore:You are using a Backend"}
+    processes = [
+        subprocess.Popen(
+            [*command, folder / "store"],
+            env=environment | {"RANK": str(rank)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(TRAINERS + (system != LIMIT))
+    ]
+    outputs = [output_of(process) for process in processes]
+    return json.loads(outputs[0].splitlines()[-1])
+
+
+def measure(consistency: str, runs: int) -> bool:
+    rates: dict[str, list[float]] = {system: [] for system in ("instep", *TARGETS, LIMIT)}
+    for _ in range(runs):
+        for system, values in rates.items():
+            with tempfile.TemporaryDirectory() as folder:
+                timed = step_ends(system, consistency, Path(folder))[WARM_UP - 1 :]
+            values.append((len(timed) - 1) / (timed[-1] - timed[0]))
+    print(f"{consistency}, {TRAINERS} trainers: steps/s, median (range) of {runs} runs")
+    medians = {system: statistics.median(values) for system, values in rates.items()}
+    for system, values in rates.items():
+        print(f"  {system:14}{medians[system]:6.2f} ({min(values):.2f} to {max(values):.2f})")
+    ratios = {system: medians["instep"] / medians[system] for system in TARGETS}
+    for system, target in TARGETS.items():
+        print(f"  instep / {system}: {ratios[system]:.2f}, for a target of {target}", flush=True)
+    print(f"  instep / {LIMIT}: {medians['instep'] / medians[LIMIT]:.2f}", flush=True)
+    return all(ratios[system] >= target for system, target in TARGETS.items())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("consistencies", nargs="*", default=["sync", "bounded"])
+    parser.add_argument("--runs", type=int, default=5)
+    arguments = parser.parse_args()
+    met = [measure(consistency, arguments.runs) for consistency in arguments.consistencies]
+    raise SystemExit(0 if all(met) else 1)
