@@ -26,6 +26,9 @@ benchmarks: .venv/dev-ready benchmarks/.peers benchmarks/.hivemind
 	$(BIN)/python benchmarks/server_speed.py
 	$(BIN)/python benchmarks/server_accuracy.py
 	$(BIN)/python benchmarks/server_tables.py
+	$(BIN)/python benchmarks/clip_quality.py
+	$(BIN)/python benchmarks/clip_memory.py
+	$(BIN)/python benchmarks/clip_speed.py
 	$(BIN)/python benchmarks/swarm_speed.py
 	$(BIN)/python benchmarks/swarm_churn.py
 	$(BIN)/python benchmarks/swarm_bandwidth.py
@@ -44,5 +47,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev-ready: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) ".[recipes,ray,dev]"
+	$(INSTALL) ".[clip,recipes,ray,dev]"
 	touch $@ .venv/demo-ready

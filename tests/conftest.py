@@ -20,6 +20,7 @@ torch.set_num_threads(1)
 # A shell starts background jobs with SIGINT ignored, and the tested commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -27,6 +28,11 @@ def only_cpus(request, monkeypatch):
     """The references run on the CPU, so on a machine with GPUs the workers must too."""
     if request.node.get_closest_marker("gpu") is None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

@@ -70,9 +70,15 @@ class Inline:
             embedded = self.round(step, Passes.embed, chained)
             for member, total in zip(self.members, embedded, strict=True):
                 member.passes.gathered(total)
+            for stage in range(len(self.job.loss.stages or ())):
+                totals = self.round(step, lambda p, spec, _, n=stage: p.stage(n, spec), chained)
+                for member, total in zip(self.members, totals, strict=True):
+                    member.passes.staged(total)
             totals = self.round(step, Passes.backpropagate, chained)
         else:
             totals = self.round(step, Passes.gradient, chained)
+        for member in self.members:
+            member.passes.forget()
         samples = len(self.plan.batch("train", step))
         records = [m.replica.update(t, samples) for m, t in zip(self.members, totals, strict=True)]
         self.records.append(records[0])
@@ -93,7 +99,9 @@ class Inline:
         def reduce(rank):
             seat = Seat(self.groups[rank], rank, len(ranks), self.members[rank].replica.layout, CPU)
             mine = {node: forests[rank].values[node] for node, r in nodes if r == rank}
-            return exchange(seat, nodes, mine, gradients=compute is not Passes.embed)
+            return exchange(
+                seat, nodes, mine, gradients=compute in (Passes.gradient, Passes.backpropagate)
+            )
 
         return on_threads(reduce, len(ranks))
 

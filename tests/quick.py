@@ -16,7 +16,10 @@ from unittest import mock
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "instep.server.process", "instep.sync.process", "instep.swarm.worker"]
+    [
+        *("torch._dynamo", "transformers.models.clip.modeling_clip", "instep.recipes.clip._job"),
+        *("instep.server.process", "instep.sync.process", "instep.swarm.worker"),
+    ]
 )
 
 

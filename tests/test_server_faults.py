@@ -145,7 +145,7 @@ def test_a_sample_that_always_fails_ends_the_run_with_its_place_and_a_checkpoint
         return model[3](model[0](batch[0])).square().mean()
 
     (out.parent / "broken").touch()
-    with pytest.raises(instep.JobError, match=r"(?s)batch 3 failed.*only data\[37\].*a bad sample"):
+    with pytest.raises(instep.RunError, match=r"(?s)batch 3 failed.*only data\[37\].*a bad sample"):
         serve(wide_job(loss=loss, steps=4), workers=2, out=out)
     (out.parent / "broken").unlink()
     result = serve(job := wide_job(loss=loss, steps=4), workers=1, out=out)

@@ -88,7 +88,7 @@ def test_a_trainer_never_holds_the_table():
     ],
 )
 def test_a_table_can_only_be_looked_up(misuse, message):
-    with pytest.raises(instep.JobError, match=message):
+    with pytest.raises(instep.InstepError, match=message):
         serve(
             table_job(loss=lambda model, batch: classify(model, batch) + misuse(model)), workers=1
         )
@@ -180,7 +180,7 @@ def test_trainers_build_no_optimizer_and_a_remote_model_is_evaluated():
     ],
 )
 def test_a_remote_models_errors_reach_the_user(loss, message):
-    with pytest.raises(instep.JobError, match=message):
+    with pytest.raises(instep.InstepError, match=message):
         serve(small_job(loss=loss), workers=1, remote=True)
     assert not psutil.Process().children(recursive=True)[2:]  # Two belong to `quick.py`.
 

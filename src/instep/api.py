@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -179,6 +177,7 @@ def _take_part(job: Job, options: Options, settings: Settings = None) -> Result:
     import safetensors.torch
 
     from instep.compute.replica import build_model
+    from instep.compute.seeding import generators_kept
     from instep.launch.source import hand_over
     from instep.report.records import History
     from instep.state.weights import load_weights
@@ -188,7 +187,7 @@ def _take_part(job: Job, options: Options, settings: Settings = None) -> Result:
         outcome = execute(source, options, settings, history)
     if outcome is None:
         raise RunError("the workers were told to leave before the run had ended")
-    with _generators_kept():
+    with generators_kept():
         model = build_model(job).cpu()
     load_weights(model, safetensors.torch.load(b"".join(outcome.model)))
     return Result(
@@ -251,19 +250,3 @@ def _checked(job: Job) -> Job:
     if not isinstance(job, Job):
         raise JobError(f"job must be an instep.Job, not a {type(job).__name__}")
     return job
-
-
-@contextmanager
-def _generators_kept() -> Iterator[None]:
-    """Building a model seeds the global generators, and here those are the caller's."""
-    import numpy as np
-    import torch
-
-    states = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    try:
-        with torch.random.fork_rng(devices=gpus):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
+from instep import clip_cli
 from instep.api import execute
 from instep.errors import InstepError, JobError
 from instep.events import printable
@@ -29,6 +30,7 @@ from instep.server.settings import ParameterServer
 from instep.swarm import Averaging
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.add_typer(clip_cli.app, name="clip")
 
 
 def _show_version(wanted: bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +12,8 @@ from instep.errors import JobError
 from instep.plan import Plan
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from torch import Tensor
     from torch.optim import Optimizer
 
@@ -39,14 +41,26 @@ class BatchLoss:
 
     `embed(model, batch)` returns a tuple of tensors with a row per sample. `loss(model, *tensors)`
     sees the rows of the whole global batch, in order, and returns a scalar or a `Loss`.
+    `docs/jobs.md` has the two options.
     """
 
     embed: Callable[[Any, Any], Any]
     loss: Callable[..., Tensor | Loss]
+    stages: Sequence[Callable[..., Any]] | None = field(default=None, kw_only=True)
+    """Share the loss among the workers: it is then `loss(model, rows, batch, own)`, and runs for
+    each micro-batch, after each `stage(model, batch, own)` has added its rows to the batch."""
+    graph_bytes: int = field(default=0, kw_only=True)
+    """What a worker may keep of its first pass's graphs, to spare it their second forward pass."""
 
     def __post_init__(self) -> None:
         _check_function("BatchLoss's embed", self.embed, "(model, batch) -> tensors")
         _check_function("BatchLoss's loss", self.loss, "(model, *tensors) -> loss")
+        object.__setattr__(self, "graph_bytes", whole_number("graph_bytes", self.graph_bytes, 0))
+        if self.stages is not None:
+            if not isinstance(self.stages, Sequence):
+                raise JobError("a BatchLoss's stages must be a list of functions")
+            for stage in self.stages:
+                _check_function("a BatchLoss's stage", stage, "(model, batch, own) -> tensors")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +94,7 @@ class Job:
     epochs: int | None = None
     seed: int = 0
     shuffle: bool = True
+    run_length: int = 1
     collate: Callable[[list[Any]], Any] | None = None
     loaders: int = 1
     scheduler: Callable[[Any], Any] | None = None
@@ -91,6 +106,7 @@ class Job:
     predict: Callable[[Any, Any], Any] | None = None
     eval_metrics: Callable[[Any], Mapping[str, Any]] | None = None
     early_stopping: EarlyStopping | None = None
+    export: Callable[[Any, Path], object] | None = None
 
     def __post_init__(self) -> None:
         self._check_functions()
@@ -125,6 +141,7 @@ class Job:
             "merge_buffer": "(name, before, afters) -> tensor",
             "predict": "(model, batch) -> tensors",
             "eval_metrics": "(predictions) -> dict",
+            "export": "(model, folder)",
         }.items():
             if getattr(self, name) is not None:
                 _check_function(name, getattr(self, name), signature)
@@ -132,7 +149,7 @@ class Job:
     def _check_numbers(self) -> None:
         if (self.steps is None) == (self.epochs is None):
             raise JobError("give exactly one of steps and epochs")
-        least = {"batch_size": 1, "micro_batch_size": 1, "seed": 0, "loaders": 0}
+        least = {"batch_size": 1, "micro_batch_size": 1, "run_length": 1, "seed": 0, "loaders": 0}
         least |= {n: 1 for n in ("steps", "epochs", "eval_every") if getattr(self, n) is not None}
         for name, bound in least.items():
             object.__setattr__(self, name, whole_number(name, getattr(self, name), bound))
@@ -152,6 +169,7 @@ def plan_of(job: Job) -> Plan:
         steps=job.steps or (job.epochs or 0) * -(-samples // job.batch_size),
         seed=job.seed,
         shuffle=bool(job.shuffle),
+        run_length=job.run_length,
         eval_samples=0 if job.eval_data is None else len(job.eval_data),
         eval_every=job.eval_every,
     )

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from instep.shuffle import derive_key, shuffled
+from instep.shuffle import derive_key, shuffled, shuffled_in_runs
 
 Split = Literal["train", "eval"]
 
@@ -29,6 +29,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     steps: int
     seed: int = 0
     shuffle: bool = True
+    run_length: int = 1
     eval_samples: int = 0
     eval_every: int | None = None
 
@@ -64,6 +65,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         if spec.split == "eval" or not self.shuffle:
             return list(positions)
         key = derive_key(self.seed, "order", self.epoch(spec.step))
+        if self.run_length > 1:
+            return shuffled_in_runs(positions, self.samples, key, self.run_length)
         return shuffled(positions, self.samples, key)
 
     def seed_for(self, purpose: str, spec: Spec) -> int:

@@ -26,10 +26,25 @@ def derive_key(*parts: int | str) -> int:
 def shuffled(positions: range, size: int, key: int) -> list[int]:
     """What stands at `positions` in the permutation of `range(size)` that `key` selects."""
     indices: list[int] = []
-    for start in range(positions.start - positions.start % _BLOCK, positions.stop, _BLOCK):
+    first = positions.start - positions.start % _BLOCK
+    for start in range(first, positions.stop, _BLOCK) if positions else ():
         block = _block(start, size, key)
         indices += block[max(positions.start - start, 0) : positions.stop - start].tolist()
     return indices
+
+
+def shuffled_in_runs(positions: range, size: int, key: int, length: int) -> list[int]:
+    """Like `shuffled`, but neighbours stay together in runs of `length`. The key also shifts where
+    the runs begin, so that they differ between epochs. The short run that is left comes last."""
+    runs, shift, first = size // length, derive_key(key, "shift") % size, positions.start // length
+    starts = shuffled(range(first, max(min(-(-positions.stop // length), runs), first)), runs, key)
+    places = (
+        starts[position // length - first] * length + position % length
+        if position < runs * length
+        else position
+        for position in positions
+    )
+    return [(place + shift) % size for place in places]
 
 
 @functools.lru_cache(maxsize=4)

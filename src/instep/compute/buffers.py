@@ -96,7 +96,9 @@ class Buffers:
         for name, value in values.items():
             home = self._homes.get(name)
             if home is not None and value is not None and _fits(value, home):
-                home.detach_().copy_(value)
+                (home.detach_() if home.requires_grad else home).copy_(
+                    value
+                )  # A view cannot detach.
             else:
                 home = _copy(value)
             path, _, key = name.rpartition(".")

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from instep.compute.buffers import Buffers, Values
+from instep.compute.buffers import Buffers, Change, Values
+from instep.compute.graphs import Graphs
 from instep.compute.layout import Layout
 from instep.compute.returns import (
     concatenate,
@@ -59,36 +60,46 @@ class Passes:
         self._replica, self._model, self._job = replica, replica.model, replica.job
         self._plan, self._load, self._timed = plan, load, stopwatch
         self._chain = _Chain(0, 0, {})
-        self._embedded = Tally()
+        self._graphs = Graphs(self._model, getattr(self._job.loss, "graph_bytes", 0))
+        self._batch: tuple[Tensor, ...] = ()  # The rows of a `BatchLoss`'s step,
+        self._moves = Change()  # and what making them did to the buffers.
         self._slopes: list[Tensor | None] | None = None
 
     def gradient(self, spec: Spec, chained: bool) -> Tally:
         """Forward and backward, for a loss that is a mean over samples."""
         assert not isinstance(self._job.loss, BatchLoss)
-        samples = self._plan.size(spec)
         with self._undone():
             returned, moved = self._forward_in_turn(self._job.loss, spec, chained)
-            mean, tally = read_loss(returned, samples)
-            if tally.weight:
-                with self._timed("backward"):
-                    # The step's total weight is not known yet. Scaling by the share of samples
-                    # keeps fp16 gradients in a plain loop's range; the rest is applied in fp32.
-                    share = samples / len(self._plan.batch("train", spec.step))
-                    differentiate(mean, share * self._replica.loss_scale)
-                    tally.absorb(self._replica.layout.collect(tally.weight / samples))
+            tally = self._differentiate(returned, spec)
             tally.buffers = self._replica.buffers.change(moved)
         return tally
 
     def embed(self, spec: Spec, chained: bool) -> Tally:
-        """A `BatchLoss`'s first pass: rows without a graph."""
-        with self._undone(), torch.no_grad():
+        """A `BatchLoss`'s first pass: its rows, and their graph if there is room to keep that."""
+        with self._undone(), self._graphs.weighing() as scale:
             returned, moved = self._forward_in_turn(self._batch_loss.embed, spec, chained)
-            rows = tensors_of(self._rows("embed", returned, spec))
-            return Tally(rows=[rows], buffers=self._replica.buffers.change(moved))
+            rows = tensors_of(read_rows("embed", returned, self._plan.size(spec)))
+            if not moved:  # Putting a buffer back would change what the graph has saved.
+                self._graphs.offer(spec, rows, scale)
+            change = self._replica.buffers.change(moved)
+            return Tally(rows=[_detached(rows, self._replica.device)], buffers=change)
 
     def gathered(self, embedded: Tally) -> None:
-        """Take all rows of a step's first pass, for its second."""
-        self._embedded, self._slopes = embedded, None
+        """Take all rows of a step's first pass, for its second. The tally is used up."""
+        self._batch, self._moves, self._slopes = (), embedded.buffers, None
+        self.staged(embedded)
+
+    def stage(self, number: int, spec: Spec) -> Tally:
+        """What a shared loss must know of all rows before it can differentiate any."""
+        stage, own = (self._batch_loss.stages or ())[number], self._own(spec)
+        self._seed(f"stage {number}", spec)
+        with self._undone(), torch.no_grad(), self._timed("forward"), self._autocast():
+            returned = stage(self._model, self._batch, own)
+        return Tally(rows=[tensors_of(self._rows("a stage", returned, spec))])
+
+    def staged(self, total: Tally) -> None:
+        self._batch += tensors_of(concatenate(total.rows))
+        total.rows = []
 
     def backpropagate(self, spec: Spec, chained: bool) -> Tally:
         """A `BatchLoss`'s second pass: the same rows with a graph, and the loss's slope on them.
@@ -96,31 +107,70 @@ class Passes:
         What belongs to the loss alone, such as a temperature's gradient, counts once by riding on
         micro-batch 0. The buffers moved in the first pass, so here they do not.
         """
+        if self._batch_loss.stages is not None:
+            return self._backpropagate_share(spec, chained)
         tally = Tally()
         if self._slopes is None or spec.number == 0:
             whole = self._differentiate_batch(spec)
             tally = whole if spec.number == 0 else tally
         assert self._slopes is not None
-        start = spec.number * self._plan.micro_batch_size
         with self._undone():
-            returned, _ = self._forward_in_turn(self._batch_loss.embed, spec, chained)
-            rows = tensors_of(read_rows("embed", returned, self._plan.size(spec)))
             pairs = [
-                (tensor, slope[start : start + len(tensor)].clone())
-                for tensor, slope in zip(rows, self._slopes, strict=True)
+                (tensor, slope[self._own(spec)].clone())
+                for tensor, slope in zip(self._with_graph(spec, chained), self._slopes, strict=True)
                 if slope is not None and tensor.requires_grad
             ]
             with self._timed("backward"):
                 torch.autograd.backward([p[0] for p in pairs], [p[1] for p in pairs])
                 return tally.absorb(self._replica.layout.collect(1))
 
+    def forget(self) -> None:
+        """The weights are about to change."""
+        self._graphs.forget()
+        self._batch, self._slopes = (), None
+
+    def _backpropagate_share(self, spec: Spec, chained: bool) -> Tally:
+        with self._undone():
+            rows = self._with_graph(spec, chained)
+            self._seed("loss", spec)
+            with self._timed("forward"), self._autocast():
+                returned = self._batch_loss.loss(self._model, rows, self._batch, self._own(spec))
+            tally = self._differentiate(returned, spec)
+        if spec.number == 0:
+            tally.buffers = self._moves
+        return tally
+
+    def _with_graph(self, spec: Spec, chained: bool) -> tuple[Tensor, ...]:
+        if (rows := self._graphs.take(spec)) is not None:
+            return rows
+        returned, _ = self._forward_in_turn(self._batch_loss.embed, spec, chained)
+        return tensors_of(read_rows("embed", returned, self._plan.size(spec)))
+
+    def _differentiate(self, returned: Any, spec: Spec) -> Tally:
+        samples = self._plan.size(spec)
+        mean, tally = read_loss(returned, samples)
+        if tally.weight:
+            with self._timed("backward"):
+                # The step's total weight is not known yet. Scaling by the share of samples
+                # keeps fp16 gradients in a plain loop's range; the rest is applied in fp32.
+                share = samples / len(self._plan.batch("train", spec.step))
+                differentiate(mean, share * self._replica.loss_scale)
+                tally.absorb(self._replica.layout.collect(tally.weight / samples))
+        return tally
+
+    def _own(self, spec: Spec) -> slice:
+        start = spec.number * self._plan.micro_batch_size
+        return slice(start, start + self._plan.size(spec))
+
     def evaluate(self, spec: Spec) -> Tally:
         """Rows hold two things here: a `BatchLoss`'s embeddings, then what `eval_metrics` needs."""
         tally = Tally()
         with self._undone(), evaluating(self._model):
             if isinstance(self._job.loss, BatchLoss):
-                embedded = self._forward(self._job.loss.embed, spec)
-                tally.rows.append(tensors_of(self._rows("embed", embedded, spec)))
+                embedded = self._rows("embed", self._forward(self._job.loss.embed, spec), spec)
+                tally.rows.append(tensors_of(embedded))
+                if self._job.eval_metrics and self._job.predict is None:
+                    return tally.absorb(Tally(rows=[embedded]))
             else:
                 _, tally = read_loss(self._forward(self._job.loss, spec), self._plan.size(spec))
         if self._job.eval_metrics:
@@ -160,15 +210,23 @@ class Passes:
         total = Tally()
         for batch in zip(*(t.split(self._plan.batch_size) for t in tensors_of(rows)), strict=True):
             with self._autocast():
-                returned = self._batch_loss.loss(self._model, *batch)
+                returned = self._whole_loss(batch)
             total.absorb(read_loss(returned, len(batch[0]))[1])
         return total
 
+    def _whole_loss(self, rows: tuple[Tensor, ...]) -> Any:
+        loss, batch, own = self._batch_loss, rows, slice(0, len(rows[0]))
+        if loss.stages is None:
+            return loss.loss(self._model, *rows)
+        for stage in loss.stages:
+            batch += tensors_of(read_rows("a stage", stage(self._model, batch, own), own.stop))
+        return loss.loss(self._model, rows, batch, own)
+
     def _differentiate_batch(self, spec: Spec) -> Tally:
-        rows = tensors_of(concatenate(self._embedded.rows))
+        rows = tuple(tensor.detach() for tensor in self._batch)
         leaves = [t.requires_grad_(t.is_floating_point() or t.is_complex()) for t in rows]
         with self._undone():
-            self._replica.buffers.play(self._embedded.buffers)
+            self._replica.buffers.play(self._moves)
             self._seed("loss", spec._replace(number=0))
             with self._timed("forward"), self._autocast():
                 returned = self._batch_loss.loss(self._model, *(t.clone() for t in leaves))

@@ -86,7 +86,8 @@ class Replica:
 
     def mean_gradients(self, total: Tally, samples: int, loss_scale: float) -> dict[int, Tensor]:
         # Each gradient carries its micro-batch's `weight / samples`; a whole-batch loss's, none.
-        share = 1.0 if isinstance(self.job.loss, BatchLoss) else total.weight / samples
+        whole = isinstance(self.job.loss, BatchLoss) and self.job.loss.stages is None
+        share = 1.0 if whole else total.weight / samples
         return _gradients(total, share * loss_scale)
 
     def descend(self, total: Tally, gradients: dict[int, Tensor], norm: float) -> Record:

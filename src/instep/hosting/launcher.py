@@ -80,7 +80,7 @@ class Launcher(ABC, Generic[L]):
                 links.callback(self._crew.close)
                 self._crew.start()
                 end = self._serve(self._begin())
-            self._outputs.conclude(end)
+            self._outputs.conclude(end, self._source if self._exports else None)
             if end.error is not None:
                 raise end.error
             return end.outcome
@@ -107,6 +107,7 @@ class Launcher(ABC, Generic[L]):
             importlib.import_module("instep.report.tensorboard")  # Slow: done as workers start.
         hello, workers = self._crew.assemble(entrance.keep_up)
         facts, self._ticket = hello.facts, entrance.ticket(ticket_in(out))
+        self._exports = facts.exports
         self._checkpoint: Checkpoint | None = outputs.begin(
             self._origin(hello), facts.plan.steps, self._ticket
         )

@@ -21,6 +21,8 @@ class Facts(msgspec.Struct, frozen=True):
     parameters: int
     gradient_bytes: int
     schedule: dict[str, Any] = {}
+    stages: int = 0  # Of a `BatchLoss`.
+    exports: bool = False
 
     def description(self) -> dict[str, Any]:
         """What must be the same for all workers of a run."""
@@ -31,6 +33,7 @@ class Facts(msgspec.Struct, frozen=True):
             "eval_every": self.plan.eval_every,
             "early_stopping": msgspec.to_builtins(self.early_stopping),
             "loss": "a BatchLoss" if self.two_passes else "a function",
+            "the loss's stages": self.stages,
         }
 
 

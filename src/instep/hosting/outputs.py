@@ -14,6 +14,7 @@ from instep.hosting.ledger import Ledger, event_of
 from instep.hosting.news import End
 from instep.hosting.options import Storage
 from instep.hosting.store import Store, ticket_in
+from instep.launch.source import Source
 from instep.net.ticket import Ticket
 from instep.report.records import History
 from instep.report.reporter import Reporter
@@ -94,10 +95,10 @@ class Outputs:
                 self._use_store([self._started, *missing])
                 self.reporter.open()
 
-    def conclude(self, end: End) -> None:
+    def conclude(self, end: End, exporting: Source | None) -> None:
         store, outcome = self.store, end.outcome
         if outcome is not None:
-            path = str(store.write_model(outcome.model, outcome.step)) if store else None
+            path = str(store.write_model(outcome.model, outcome.step, exporting)) if store else None
             mixed = not (outcome.exact or outcome.asynchronous)
             self.emit(Finished(outcome.step, outcome.digest, path, mixed))
         elif store is not None:

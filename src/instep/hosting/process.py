@@ -66,13 +66,16 @@ class Loaded(NamedTuple):
         return m.Hello(self._facts(model), _profile(self.orders), digest="")
 
     def _facts(self, model: nn.Module | None) -> m.Facts:
+        two_passes = isinstance(self.job.loss, BatchLoss)
         return m.Facts(
             plan=self.plan,
-            two_passes=isinstance(self.job.loss, BatchLoss),
+            two_passes=two_passes,
             early_stopping=self.job.early_stopping,
             identity=_identity(self.job, self.plan, model),
             parameters=0 if model is None else sum(p.numel() for p in model.parameters()),
             gradient_bytes=0,
+            stages=len(getattr(self.job.loss, "stages", None) or ()) * two_passes,
+            exports=self.job.export is not None,
         )
 
 
@@ -147,12 +150,13 @@ def _profile(orders: Orders) -> m.Profile:
 
 
 def _identity(job: Job, plan: Plan, model: nn.Module | None) -> dict[str, Any]:
+    in_runs = plan.shuffle and plan.run_length > 1
     identity: dict[str, Any] = {
         "len(data)": plan.samples,
         "batch_size": plan.batch_size,
         "micro_batch_size": plan.micro_batch_size,
         "seed": plan.seed,
-        "shuffle": plan.shuffle,
+        "shuffle": f"in runs of {plan.run_length}" if in_runs else plan.shuffle,
         "precision": job.precision,
         "clip_grad_norm": job.clip_grad_norm,
     }

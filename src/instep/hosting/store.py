@@ -8,6 +8,8 @@ from pathlib import Path
 
 from instep.errors import JobError, RunError
 from instep.events import Evaluated, Event, Log, Stepped
+from instep.hosting.export import export
+from instep.launch.source import Source
 from instep.net.ticket import Ticket, read_ticket
 from instep.plan import Progress
 from instep.report.records import History, JsonLines
@@ -79,13 +81,15 @@ class Store:
             del self._waiting[:-_MOST_WAITING]
         self._writer.submit(self._write)
 
-    def write_model(self, pieces: Pieces, step: int) -> Path:
+    def write_model(self, pieces: Pieces, step: int, exporting: Source | None) -> Path:
         self.wait()  # A model with no checkpoint beside it could not be trained on.
         try:
             write_atomically(self.folder.model, pieces)
             self.folder.note(finished_at=step)
         except OSError as error:
             raise RunError(f"cannot write {self.folder.model}: {error.strerror}") from None
+        if exporting is not None:
+            self._reporter.emit(Log("INFO", f"exported to {export(exporting, self.folder.model)}"))
         return self.folder.model
 
     def say_where_it_resumes(self) -> bool:

@@ -83,9 +83,10 @@ class Trainer:
                 self._check()  # A recalled task may have read weights that were being written.
                 return m.Failed(task.id, sendable(self._explain(error)))
         except AbandonedError as error:
-            return m.Failed(task.id, error.reason, in_job=False) if error.reason else None
+            return m.Failed(task.id, error.reason) if error.reason else None
         finally:
             self._loader.forget()
+            self._passes.forget()
             self._stopwatch.take()
 
     def _perform(self, task: m.Task) -> m.Done:
@@ -120,8 +121,10 @@ class Trainer:
         in_turn = job.merge_buffer is None
         embedded = self._sum(lambda spec: self._noted(passes.embed(spec, in_turn)), 0, count)
         passes.gathered(embedded.root())
+        for stage in range(len(job.loss.stages or ())):
+            passes.staged(self._sum(functools.partial(passes.stage, stage), 0, count).root())
         forest = self._sum(lambda spec: passes.backpropagate(spec, chained), task.first, task.stop)
-        if self._settings.consistency != "sync":
+        if self._settings.consistency != "sync" and job.loss.stages is None:
             forest.root().buffers = self._as_a_move(forest.root().buffers)
         return forest
 

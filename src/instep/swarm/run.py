@@ -96,6 +96,7 @@ class SwarmRun:
     def _begin(self, signals: StopSignals) -> None:
         hello, self._waiting = self._crew.assemble(signals.check)
         facts, store, former = hello.facts, self._store, ticket_in(self._options.storage.out)
+        self._exporting = self._source if facts.exports else None
         self._ticket = self._options.reach.ticket or former or Ticket()
         if store is not None:
             if self._joins:
@@ -240,7 +241,11 @@ class SwarmRun:
     def _conclude(self, outcome: Outcome | None) -> None:
         store = self._store
         if outcome is not None:
-            path = str(store.write_model(outcome.model, outcome.step)) if store else None
+            path = (
+                str(store.write_model(outcome.model, outcome.step, self._exporting))
+                if store
+                else None
+            )
             self._reporter.emit(Finished(outcome.step, outcome.digest, path))
         elif store is not None:
             store.say_where_it_resumes()

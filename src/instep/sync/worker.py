@@ -84,6 +84,8 @@ class Worker:
                 return self._passes.gradient(spec, round_.chained)
             case m.Kind.EMBED:
                 return self._passes.embed(spec, round_.chained)
+            case m.Kind.STAGE:
+                return self._passes.stage(round_.stage, spec)
             case m.Kind.BACKPROPAGATE:
                 return self._passes.backpropagate(spec, round_.chained)
             case m.Kind.EVALUATE:
@@ -107,9 +109,10 @@ class Worker:
     def _use(self, round_: m.Round, total: Tally) -> Record | None:
         if round_.kind is m.Kind.EVALUATE:
             return self._passes.summarize(total)
-        if round_.kind is m.Kind.EMBED:
-            self._passes.gathered(total)
+        if round_.kind in (m.Kind.EMBED, m.Kind.STAGE):
+            (self._passes.gathered if round_.kind is m.Kind.EMBED else self._passes.staged)(total)
             return None
+        self._passes.forget()
         if round_.kind is m.Kind.ALIGN:
             self._progress.mixed = True
             return {"drifted": snapshot.take_on(self._replica, total.rows[0])}

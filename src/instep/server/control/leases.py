@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from instep.errors import JobError, RunError
+from instep.errors import RunError
 from instep.events import Log
 from instep.hosting.speeds import Speeds
 from instep.server.control import messages as m
@@ -135,8 +135,7 @@ class Leases:
         trouble.errors += 1
         untried = self.trainers.keys() - set(trouble.trainers)
         if trouble.errors >= (_MOST_TRIES if untried else _LEAST_TRIES):
-            text = f"{_name(lease.work)} failed {trouble.errors} times.\n{message.error}"
-            raise JobError(text) if message.in_job else RunError(text)
+            raise RunError(f"{_name(lease.work)} failed {trouble.errors} times.\n{message.error}")
         note = f"{_name(lease.work)} failed, and is dealt again.\n{message.error}"
         self._log(Log("WARNING", note, worker=lease.trainer))
 

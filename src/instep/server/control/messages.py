@@ -168,7 +168,6 @@ class Done(Parcel, frozen=True, kw_only=True):
 class Failed(Message, frozen=True):
     id: Id
     error: str
-    in_job: bool = True
 
 
 ToServer = Lend | Recall | Sum | Apply | Detach | Assume | Export | Merge

@@ -17,7 +17,7 @@ class Course:
         self.task, self.plan, self.progress = setup.task, setup.facts.plan, progress
         self._facts, self._log = setup.facts, log
         self._rounds = 0
-        self._embedded = False
+        self._gathered = 0  # Rounds of the open step.
         self._moved_at: int | None = None  # The last step in which a buffer moved.
         self._aligned_at, self._align_gap = -1, 1
         self.awaits_result = False
@@ -25,15 +25,15 @@ class Course:
     @property
     def between_steps(self) -> bool:
         """Whether a member that stands where `progress` does has all that the others have."""
-        return not (self._embedded or self.awaits_result)
+        return not (self._gathered or self.awaits_result)
 
     def upcoming(self) -> Kind | None:
         """None at the end of the run."""
         step, evaluated = self.progress.step, self.progress.evaluated == self.progress.step
         if self.task != "train":
             return None if evaluated else Kind(self.task)
-        if self._embedded:
-            return Kind.BACKPROPAGATE
+        if self._gathered:
+            return Kind.STAGE if self._gathered <= self._facts.stages else Kind.BACKPROPAGATE
         last = verdicts.is_over(self.progress, self._facts)
         if self.progress.mixed and step >= self._aligned_at + (1 if last else self._align_gap):
             return Kind.ALIGN
@@ -49,7 +49,7 @@ class Course:
             return round_
         step = self.progress.step + 1
         chained = self._moved_at is not None and step <= self._moved_at + _CALM_STEPS
-        return Round(self._rounds, kind, step, chained)
+        return Round(self._rounds, kind, step, chained, max(self._gathered - 1, 0))
 
     def buffer_moved(self, round_: Round, name: str) -> None:
         if self._moved_at is None:
@@ -68,7 +68,7 @@ class Course:
         self._align_gap = 1
 
     def committed(self, round_: Round) -> None:
-        self._embedded = round_.kind is Kind.EMBED
+        self._gathered = self._gathered + 1 if round_.trains and not round_.ends_step else 0
         self.awaits_result = round_.kind is Kind.EVALUATE
         if round_.ends_step:
             self.progress.step = round_.step

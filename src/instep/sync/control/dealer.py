@@ -15,6 +15,7 @@ from instep.hosting.speeds import Speeds, share_out
 from instep.sync.control.actions import Action, Send
 from instep.sync.control.messages import Deal, Failed, Kind, Recall, Round
 from instep.sync.control.roster import Roster
+from instep.tree import Node
 
 TRIES, _MOST_TRIES = 3, 9  # The latter while some host has not had one.
 _SLACK = 0.1  # Seconds that a micro-batch may run beyond twice its usual time, and not be late.
@@ -36,6 +37,7 @@ class Dealer:
     ) -> None:
         self.round, self.size = round_, size
         self.held: dict[str, set[int]] = defaultdict(set)
+        self.preferred: list[tuple[Node, str]] = []  # A first deal, if all its members are there.
         self._speeds, self._roster, self._emit = speeds, roster, emit
         self._holders: Counter[int] = Counter()
         self._undealt = set(range(size))
@@ -73,6 +75,14 @@ class Dealer:
     def _hand_out(self, members: list[str], now: float) -> None:
         """Deal what nobody owes or holds, in consecutive runs: those sum to few nodes."""
         if not members:
+            return
+        if not self._opened and self.preferred and {m for _, m in self.preferred} <= set(members):
+            runs: dict[str, list[int]] = defaultdict(list)
+            for node, member in self.preferred:
+                runs[member].extend(range(*node))
+            self._undealt, self._opened = set(), True
+            for member, run in runs.items():
+                self._give(member, run, now)
             return
         if self._opened:
             members = self._for_a_retry(members)

@@ -48,6 +48,7 @@ class Driver:
         self._course = Course(setup, self.progress, emit)
         self._keeper = Keeper(self.roster, numbers, emit)
         self._watch = Watch(self.roster, setup.timeout, setup.facts.gradient_bytes, emit)
+        self._embedded: list[tuple[Node, str]] = []  # Who has the step's batches, and their graphs.
         self._speeds: dict[m.Kind, Speeds] = defaultdict(Speeds)
         self._arriving: dict[str, tuple[m.Standing, str]] = {}
         self._dealer: Dealer | None = None  # Of the open round.
@@ -138,6 +139,8 @@ class Driver:
         round_ = self._course.open(kind)
         size = round_.size(self._course.plan)
         self._dealer = Dealer(round_, size, self._speeds[kind], self.roster, self._emit)
+        if kind is m.Kind.BACKPROPAGATE:
+            self._dealer.preferred = self._embedded
 
     def _in_round(self, dealer: Dealer, now: float) -> None:
         if not dealer.all_held:
@@ -168,6 +171,7 @@ class Driver:
         self._emit(Send(self.roster.names, m.Commit(round_, self._lineage)))
         self.roster.committed()
         self._course.committed(round_)
+        self._embedded = self._nodes if round_.kind is m.Kind.EMBED else self._embedded
         self.journal.committed(round_, self.roster.with_state(), self._nodes, now)
         self._watch.closed(now)
         self._dealer = self._nodes = None

@@ -2,7 +2,7 @@
 
 Work comes in *rounds*. In a round the driver deals micro-batches (`Deal`), hears of each (`Done`),
 has the members exchange their sums (`Reduce`, `Reduced`), and once all hold the total lets them use
-it (`Commit`, `Applied`). A step is one round, or two for a `BatchLoss`. Every attempt at a round
+it (`Commit`, `Applied`). A step is one round, or more for a `BatchLoss`. Each attempt at a round
 has a new number and every membership a new generation; messages about an older one are dropped.
 
 A worker speaks only to its host, which relays to and from the driver. Between two drivers it is
@@ -36,6 +36,7 @@ Transport = Literal["gloo", "nccl", "link"]
 class Kind(enum.Enum):
     GRADIENT = "gradient"
     EMBED = "embed"
+    STAGE = "stage"
     BACKPROPAGATE = "backpropagate"
     EVALUATE = "evaluate"
     PREDICT = "predict"
@@ -47,14 +48,15 @@ class Round(msgspec.Struct, frozen=True):
     kind: Kind
     step: int  # The step that it works towards, or whose weights it uses.
     chained: bool = False  # See `compute/buffers.py`.
+    stage: int = 0
 
     @property
     def trains(self) -> bool:
-        return self.kind in (Kind.GRADIENT, Kind.EMBED, Kind.BACKPROPAGATE)
+        return self.kind in (Kind.GRADIENT, Kind.EMBED, Kind.STAGE, Kind.BACKPROPAGATE)
 
     @property
     def ends_step(self) -> bool:
-        return self.trains and self.kind is not Kind.EMBED
+        return self.kind in (Kind.GRADIENT, Kind.BACKPROPAGATE)
 
     @property
     def recorded(self) -> bool:

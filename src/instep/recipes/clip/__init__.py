@@ -1,0 +1,33 @@
+"""CLIP on your own pictures and captions, exact at any batch size on any number of workers.
+
+`job` and `evaluate` need instep's `clip` extra. `instep.recipes.clip.losses` needs only torch.
+Every other module in here is private.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import instep
+
+if TYPE_CHECKING:
+    from instep.recipes.clip._job import evaluate, job
+
+__all__ = ["evaluate", "job"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    with _extra_needed():
+        from instep.recipes.clip import _job
+    return getattr(_job, name)
+
+
+@contextlib.contextmanager
+def _extra_needed() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        note = 'run `pip install ".[clip]"` in your copy of instep'
+        raise instep.JobError(f"CLIP needs {error.name}: {note}") from None

@@ -1,0 +1,57 @@
+"""A trained model as `transformers` stores one, with its tokenizer and its processor."""
+
+import logging
+from pathlib import Path
+
+import torch
+import transformers
+
+from instep.recipes.clip._blueprint import Blueprint
+from instep.recipes.clip._contrast import embed
+from instep.recipes.clip._gallery import draw_retrievals
+from instep.recipes.clip._model import Clip
+from instep.recipes.clip._samples import Collate, Role, Sample, Samples
+from instep.recipes.clip._scores import Scorer
+from instep.recipes.clip.data.pairs import Pairs, spread
+
+_SHOWN_PAIRS, _AT_ONCE = 256, 16
+
+
+def export_model(model: Clip, folder: Path, blueprint: Blueprint, loss: str) -> None:
+    clip, side, tokenizer = model.clip, blueprint.side, blueprint.tokenizer()
+    clip.config.update({"instep_loss": loss, "instep_context": blueprint.context})
+    if model.bias is not None:
+        clip.config.update({"instep_bias": model.bias.item()})
+    clip.save_pretrained(folder)
+    tokenizer.model_max_length = blueprint.context
+    pixels = transformers.CLIPImageProcessorPil(
+        size={"shortest_edge": side},
+        crop_size={"height": side, "width": side},
+        image_mean=list(blueprint.mean),
+        image_std=list(blueprint.deviation),
+    )
+    own = isinstance(clip, transformers.CLIPModel)
+    kind = transformers.CLIPProcessor if own else transformers.VisionTextDualEncoderProcessor
+    kind(pixels, tokenizer).save_pretrained(folder)
+    batch = Collate.of(tokenizer, side, blueprint.context)([Sample(Role.PROMPT, caption="a")])
+    try:
+        with torch.no_grad():
+            clip(input_ids=batch.ids, pixel_values=torch.zeros(1, 3, side, side))
+    except (AttributeError, TypeError, RuntimeError):
+        logging.getLogger("instep").warning(
+            "an encoder gives no pooled vector. transformers loads the export, but to get the "
+            "same embeddings you must pool that tower yourself, as docs/clip.md says"
+        )
+
+
+def export_retrievals(
+    model: Clip, path: Path, pairs: Pairs, samples: Samples, collate: Collate, scorer: Scorer
+) -> None:
+    """Among some of the pairs, since one process encodes them."""
+    indices = spread(len(pairs), _SHOWN_PAIRS)
+    chunks = (indices[at : at + _AT_ONCE] for at in range(0, len(indices), _AT_ONCE))
+    with torch.no_grad():
+        parts = [embed(model, collate(samples.__getitems__(chunk))) for chunk in chunks]
+    rows = tuple(torch.cat(column) for column in zip(*parts, strict=True))
+    if (rows[0][:, 0] == Role.PAIR).any():
+        draw_retrievals(pairs, indices, rows, scorer, path)

@@ -1,0 +1,78 @@
+"""A job's three kinds of data, from their settings."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import instep
+from instep.recipes.clip._samples import Classes
+from instep.recipes.clip.data import digits
+from instep.recipes.clip.data.folders import read_classes
+from instep.recipes.clip.data.opening import open_pairs
+from instep.recipes.clip.data.pairs import Pairs, Reading
+
+TEMPLATES = (
+    *("a photo of a {}.", "a photo of the {}.", "a picture of a {}.", "a close-up of a {}."),
+    *("a drawing of a {}.", "a photo of a small {}.", "a photo of a large {}."),
+)
+_LISTED = 5  # Of the samples that are left out.
+
+
+class Held(NamedTuple):
+    """What is evaluated on."""
+
+    pairs: Pairs | None
+    classes: Classes | None
+
+
+def training_pairs(data: str | None, held: Held, reading: Reading) -> tuple[Pairs, Held]:
+    """Without `data` they are the digits, which bring what to evaluate on unless that is given."""
+    if data is not None:
+        return pairs_at(data, reading), held
+    train, pairs, pictures = digits.captioned_digits()
+    own = Held(pairs, Classes(pictures, _prompts(digits.NAMES, digits.TEMPLATES)))
+    return train, own if held == (None, None) else held
+
+
+def held_out(
+    data: str | None, classes: str | None, templates: str | None, reading: Reading
+) -> Held:
+    if templates is not None and classes is None:
+        raise instep.JobError("templates are for zero-shot classification, which needs classes")
+    pairs = None if data is None else pairs_at(data, reading)
+    if classes is None:
+        return Held(pairs, None)
+    pictures, names = read_classes(classes)
+    return Held(pairs, Classes(pictures, _prompts(names, _templates(templates, reading))))
+
+
+def pairs_at(place: str, reading: Reading) -> Pairs:
+    reading.skipped.clear()
+    pairs = open_pairs(place, reading)
+    if skipped := reading.skipped:
+        lines = "".join(f"\n  {problem}" for problem in skipped[:_LISTED])
+        logging.getLogger("instep").warning("left out %d bad samples:%s", len(skipped), lines)
+    return pairs
+
+
+def _templates(given: str | None, reading: Reading) -> Sequence[str]:
+    """One with its braces, or a file with one on each line."""
+    if given is None or "{}" in given:
+        return TEMPLATES if given is None else [given]
+    try:
+        text = reading.text(Path(given).expanduser().read_bytes())
+    except OSError as error:
+        note = f"templates takes a text with {{}}, or a file of them: {given}: {error.strerror}"
+        raise instep.JobError(note) from None
+    except ValueError as error:
+        raise instep.JobError(f"{given} {error}") from None
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    for line in lines or [""]:
+        if "{}" not in line:
+            raise instep.JobError(f"in {given}, the template {line!r} has no {{}} for the class")
+    return lines
+
+
+def _prompts(names: Sequence[str], templates: Sequence[str]) -> list[list[str]]:
+    return [[template.replace("{}", name) for template in templates] for name in names]

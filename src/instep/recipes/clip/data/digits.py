@@ -1,0 +1,56 @@
+"""scikit-learn's handwritten digits with made-up captions: data that needs no download."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+import instep
+from instep.recipes.clip.data.pairs import Pair, spread
+
+NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+TEMPLATES = ("a picture of a {}", "the digit {}")  # For zero-shot. No caption is one of them.
+
+_CAPTIONS = (
+    *("a handwritten {}", "the number {}", "{}", "a picture of the digit {}"),
+    *("a scan of a {}", "a digit that is a {}", "{}, written by hand"),
+)
+
+
+class InMemory:
+    sequential = False
+
+    def __init__(self, pictures: np.ndarray, captions: list[str]) -> None:
+        self._pictures, self._captions = pictures, captions
+
+    def __len__(self) -> int:
+        return len(self._captions)
+
+    def read(self, indices: Sequence[int]) -> list[Pair]:
+        return [
+            Pair(f"digit {i}", self._captions[i], Image.fromarray(self._pictures[i]))
+            for i in indices
+        ]
+
+    def captions(self, most: int) -> list[str]:
+        return [self._captions[index] for index in spread(len(self), most)]
+
+
+def captioned_digits() -> tuple[InMemory, InMemory, InMemory]:
+    """Four in five for training; the fifth with captions; and it with its classes' numbers."""
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError:
+        note = "without data, the clip recipe needs scikit-learn: pip install scikit-learn"
+        raise instep.JobError(note) from None
+    digits = load_digits()
+    pictures, labels = (digits.images * (255 / 16)).round().astype(np.uint8), digits.target
+    captions = np.array(
+        [_CAPTIONS[n % len(_CAPTIONS)].format(NAMES[y]) for n, y in enumerate(labels)]
+    )
+    held_out = np.arange(len(labels)) % 5 == 0
+    return (
+        InMemory(pictures[~held_out], captions[~held_out].tolist()),
+        InMemory(pictures[held_out], [f"a handwritten {NAMES[y]}" for y in labels[held_out]]),
+        InMemory(pictures[held_out], [str(label) for label in labels[held_out]]),
+    )

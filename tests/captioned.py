@@ -1,0 +1,60 @@
+"""Small pictures with captions, and ways to store them."""
+
+import io
+import tarfile
+
+import numpy as np
+from PIL import Image
+
+COLOURS = ("red", "green", "blue", "yellow", "purple", "orange", "black", "pink")
+
+
+def picture(number=0, kind="PNG", size=(40, 32)):
+    """Noise over one of the colours, as a file's bytes."""
+    plain = np.asarray(Image.new("RGB", size, COLOURS[number % len(COLOURS)]))
+    noise = np.random.default_rng(number).integers(0, 60, plain.shape)
+    return saved(Image.fromarray((plain * 0.75 + noise).astype(np.uint8)), kind)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(stream := io.BytesIO(), kind, **options)
+    return stream.getvalue()
+
+
+def caption(number):
+    return f"{'a very ' * (number % 3)}{COLOURS[number % len(COLOURS)]} thing, number {number}"
+
+
+def sample(number):
+    """As img2dataset writes one."""
+    key = f"{number:09d}"
+    files = [(f"{key}.jpg", picture(number, "JPEG")), (f"{key}.json", b'{"status": "success"}')]
+    return [*files, (f"{key}.txt", caption(number).encode())]
+
+
+def write_tar(path, files):
+    with tarfile.open(path, "w") as tar:
+        for name, content in files:
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return str(path)
+
+
+def write_shard(path, numbers):
+    return write_tar(path, [file for number in numbers for file in sample(number)])
+
+
+def write_folder(folder, numbers):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number in numbers:
+        (folder / f"{number:03d}.png").write_bytes(picture(number))
+        (folder / f"{number:03d}.txt").write_text(caption(number))
+    return str(folder)
+
+
+def write_classes(folder, count):
+    for number in range(count):
+        (place := folder / COLOURS[number % len(COLOURS)]).mkdir(parents=True, exist_ok=True)
+        (place / f"{number}.PNG").write_bytes(picture(1000 + number))
+    return str(folder)
