@@ -1,5 +1,8 @@
 """The process of a server or of a trainer."""
 
+import contextlib
+import os
+import sys
 from collections import deque
 from typing import Any, NoReturn
 
@@ -35,6 +38,10 @@ def _train(loaded: Loaded, settings: ParameterServer, line: Line) -> None:
     hello = loaded.hello(None if settings.remote else mirror.held)
     trainer = Trainer(mirror, settings, loaded.batches, loaded.loader, line.send)
     line.greet(hello, trainer.deliver)
+    if sys.platform == "linux":
+        # A trainer that wakes must not take the core of a server that has others to answer.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     trainer.run(m.Ready(hello.profile))
 
 
