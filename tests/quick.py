@@ -14,6 +14,8 @@ from multiprocessing.reduction import DupFd
 from subprocess import PIPE, STDOUT  # noqa: F401
 from unittest import mock
 
+import psutil
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
@@ -48,6 +50,13 @@ class Popen:
     def wait(self):
         self._process.join()
         return self._process.exitcode
+
+
+def strays():
+    """This process's descendants, but for the two that serve the forking."""
+    own = psutil.Process()
+    helpers = [child for child in own.children() if "multiprocessing" in " ".join(child.cmdline())]
+    return [child for child in own.children(recursive=True) if child not in helpers]
 
 
 def _detach(duplicate):

@@ -102,7 +102,10 @@ class Member:
         if self.queue and not self.busy and self.awaited is None:
             round_, number, seconds = self.round, self.queue.pop(0), self.cost(self.world.now)
             assert round_.step == self.progress.step + round_.trains, "work on stale weights"
-            assert round_.kind is not m.Kind.BACKPROPAGATE or self.embedded == round_.step
+            if round_.kind in (m.Kind.STAGE, m.Kind.BACKPROPAGATE):
+                last = round_.kind is m.Kind.BACKPROPAGATE
+                stages = self.world.facts.stages if last else round_.stage
+                assert self.embedded == (round_.step, stages), "work on other rows"
             self.busy = True
             self.running, self.world.computed = number, self.world.computed + 1
             self.world.later(seconds, self, lambda: self.finish(round_, number, seconds))
@@ -143,7 +146,8 @@ class Member:
         if round_.step == progress.step + round_.trains and not repeated:
             expected = right_total(round_.size(world.plan), self.state)
             assert total == expected, "a micro-batch was lost, doubled or from other weights"
-            self.lineage, self.embedded = lineage, round_.step
+            stages = self.embedded[1] + 1 if round_.kind is m.Kind.STAGE else 0
+            self.lineage, self.embedded = lineage, (round_.step, stages)
             progress.mixed |= round_.kind is m.Kind.ALIGN
             if round_.ends_step:
                 self.state = hash(total)

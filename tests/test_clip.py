@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 import transformers
 from captioned import (
     caption,
+    picture,
     sample,
     write_classes,
     write_folder,
@@ -53,7 +55,9 @@ def assert_transformers_agrees(export, folder, job, model):
     processor = transformers.AutoProcessor.from_pretrained(export)
     pictures = [Image.open(f"{folder}/{number:03d}.png") for number in range(8)]
     texts = [caption(number) for number in range(8)]
-    outputs = theirs(**processor(text=texts, images=pictures, padding=True, return_tensors="pt"))
+    outputs = theirs(
+        **processor(text=texts, images=pictures, padding=True, truncation=True, return_tensors="pt")
+    )
     torch.testing.assert_close((outputs.image_embeds, outputs.text_embeds), embeddings(job, model))
     assert theirs.logit_scale == model.clip.logit_scale
 
@@ -71,7 +75,7 @@ def test_the_command_learns_from_shards_and_its_export_is_evaluated_alike(shell)
     steps, last = shell.records("run/metrics.jsonl"), shell.records("run/eval.jsonl")[-1]
     assert {"image_to_text", "text_to_image", "temperature", "grad_norm"} < steps[0].keys()
     assert steps[0]["temperature"] == pytest.approx(0.07) and steps[0]["members"]["w0"]["data"] > 0
-    rates = [step["lr"] / 2e-3 for step in steps]
+    rates = [step["lr"] / 1e-3 for step in steps]
     assert rates[:5] + rates[22:23] == pytest.approx([0.25, 0.5, 0.75, 1, 1, 0.5])
     assert last["zero_shot_top1"] >= 0.75 and last["text_to_image_r1"] >= 0.75
     drawn = shell.folder / "again.png"
@@ -93,6 +97,17 @@ def test_plain_transformers_loads_the_export_which_can_be_trained_on(folder, tmp
     assert_transformers_agrees(tmp_path / "run/export", folder, job, model)
     again = clip.job(data=folder, model=tmp_path / "run", loss="siglip", **SMALL)
     assert_same_state(again.model(), model, tolerance=0)
+    for path in Path(folder).glob("*.txt"):  # The vocabulary keeps its size.
+        path.write_text(path.read_text().replace("very", "qzjx"))
+    with pytest.raises(instep.RunError, match="tokenizer"):
+        instep.train(clip.job(data=folder, loss="siglip", **SMALL), workers=1, out=tmp_path / "run")
+
+
+def test_copies_of_a_picture_in_a_shard_are_one_picture(tmp_path):
+    files = [[(f"{n}.png", picture(n % 2)), (f"{n}.txt", caption(n).encode())] for n in range(6)]
+    shard = write_tar(tmp_path / "0.tar", [file for pair in files for file in pair])
+    held = clip.job(data=shard, val_data=shard).eval_data
+    assert len({held[n].image_id for n in range(6)}) == 2
 
 
 def test_a_skipped_sample_is_counted_and_any_workers_give_one_result_through_a_kill(tmp_path):
@@ -132,7 +147,7 @@ def test_a_bad_sample_is_as_if_it_were_not_there(folder, loss):
 
 
 def test_a_last_batch_of_one_is_skipped_where_it_has_no_negatives(folder):
-    job = clip.job(data=folder, loss="infoloob", batch_size=7, epochs=1)
+    job = clip.job(data=folder, batch_size=7, epochs=1)
     assert [record["skipped"] for record in Inline(job, 1).run().history] == [False, True]
 
 
@@ -206,6 +221,24 @@ def test_two_pretrained_encoders_of_which_one_is_frozen(
     torch.testing.assert_close(embeddings(loaded, loaded.model()), embeddings(job, model))
 
 
+def test_a_pooler_that_the_checkpoint_lacks_is_not_frozen_and_the_mean_can_be_chosen(
+    folder, tmp_path
+):
+    image, text = encoder("vit", tmp_path), encoder("bert", tmp_path)
+    transformers.ViTForImageClassification.from_pretrained(image).save_pretrained(image)
+    settings = {"data": folder, "val_data": folder, "image_encoder": image, "text_encoder": text}
+    model = clip.job(freeze="both", **settings).model().clip
+    towers = [*model.vision_model.named_parameters(), *model.text_model.named_parameters()]
+    assert [name for name, p in towers if p.requires_grad] == [
+        "pooler.dense.weight",
+        "pooler.dense.bias",
+    ]
+    model = (job := clip.job(pooling="mean", **settings)).model().eval()
+    tokens = model.clip.text_model(job.collate([job.eval_data[0]]).ids).last_hidden_state
+    expected = normalize(model.clip.text_projection(tokens.mean(1)))
+    torch.testing.assert_close(embeddings(job, model)[1][:1], expected)
+
+
 def test_vit_b_32_has_the_size_of_the_original(folder):
     job = clip.job(data=folder, model="ViT-B-32")
     with torch.device("meta"):
@@ -255,9 +288,7 @@ def test_recall_and_zero_shot_accuracy_against_sorting():
 
 
 def test_without_data_it_learns_the_digits():
-    result = instep.train(
-        clip.job(epochs=4, batch_size=32, micro_batch_size=16, lr=1e-3), workers=2
-    )
+    result = instep.train(clip.job(epochs=4, batch_size=32, micro_batch_size=16), workers=2)
     assert result.evaluations[-1]["zero_shot_top1"] > 0.5
 
 

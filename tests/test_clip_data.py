@@ -3,9 +3,12 @@
 import csv
 import functools
 import gzip
+import http.server
 import io
 import json
+import re
 import struct
+import tarfile
 import threading
 import zlib
 from pathlib import Path
@@ -67,6 +70,41 @@ def test_shards_that_webdataset_wrote(tmp_path):
     assert everything(tmp_path / "a.tar") == expected(range(3), "PNG")
 
 
+def test_a_tar_of_a_folder_with_dots_links_and_further_pictures(tmp_path):
+    files = {"cat.1.png": picture(1), "dog.depth.png": picture(2), "dog.png": picture(3)}
+    files |= {"cat.1.txt": b"one", "dog.txt": b"dog", "cat.2.txt": b"two"}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "cat.2.png").hardlink_to(tmp_path / "cat.1.png")
+    with tarfile.open(tmp_path / "all.tar", "w") as tar:
+        for name in [*files, "cat.2.png"]:
+            tar.add(tmp_path / name, f"./{name}")
+    pairs = [("one", picture(1)), ("dog", picture(3)), ("two", picture(1))]
+    assert everything(tmp_path / "all.tar") == pairs
+    with pytest.raises(instep.JobError, match=r"has both all\.tar and cat\.1\.png"):
+        everything(tmp_path)
+
+
+def test_a_shard_over_http_that_is_replaced_by_one_of_its_size(tmp_path):
+    class Ranges(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            whole, wanted = (tmp_path / "a.tar").read_bytes(), self.headers.get("Range")
+            first, last = map(int, wanted[6:].split("-")) if wanted else (0, len(whole))
+            self.send_response(206 if wanted else 200)
+            self.send_header("Content-Length", str(len(part := whole[first : last + 1])))
+            self.end_headers()
+            self.wfile.write(part * (self.command == "GET"))
+
+        do_HEAD = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Ranges) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for text in "x", "y":
+            write_tar(tmp_path / "a.tar", [("a.png", picture()), ("a.txt", text.encode())])
+            assert everything(f"http://127.0.0.1:{server.server_port}/a.tar") == [(text, picture())]
+        server.shutdown()
+
+
 def test_shards_behind_a_url_are_read_a_run_at_a_time(shards, monkeypatch):
     from pyftpdlib.authorizers import DummyAuthorizer
     from pyftpdlib.handlers import FTPHandler
@@ -102,6 +140,18 @@ def test_runs_come_in_any_order_and_begin_elsewhere_in_each_epoch():
     assert len({order[0] % 8 for order in orders}) > 2
 
 
+def zeroed(path):
+    """As a download leaves it that had made room for the whole file."""
+    write_shard(path, range(9))
+    content = path.read_bytes()
+    path.write_bytes(content[: content.index(b"000000002.jpg")].ljust(len(content), b"\0"))
+
+
+def doubled(path):
+    write_shard(path, [0, 1])
+    path.write_bytes(path.read_bytes() * 2)
+
+
 def cut_off(path, at):
     write_shard(path, range(4))
     content = path.read_bytes()
@@ -116,8 +166,10 @@ def cut_off(path, at):
         (
             lambda path: write_shard(path, [0, 1, 0, 2]),
             "the key 000000000 is there twice",
-            [0, 1, 2],
+            [1, 2],
         ),
+        (zeroed, "cut off or damaged at the key 000000001", [0, 1]),
+        (doubled, "cut off or damaged at the key 000000001", [0, 1]),
         (lambda path: write_shard(path, [0, 1, 1, 2]), "the key 000000001 is there twice", [0, 2]),
         (lambda path: write_tar(path, sample(0) + sample(1)[:2]), "000000001 has no caption", [0]),
         (lambda path: write_tar(path, sample(0) + sample(1)[1:]), "000000001 has no picture", [0]),
@@ -194,6 +246,23 @@ def test_captions_come_unchanged_from_a_table_and_paths_count_from_its_folder(ta
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "captions"),
+    [
+        (
+            "a.tsv",
+            'image\tcaption\n0\t"Sunset\n1\ta dog\n2\tpizza 12"\n',
+            ['"Sunset', "a dog", 'pizza 12"'],
+        ),
+        ("a.csv", '[Export]\nimage, caption\n0, "a dog, asleep"\n', ["a dog, asleep"]),
+        ("a.jsonl", '{"image": "pictures/0.png", "text": ["a", "b"]}', ["a", "b"]),
+    ],
+)
+def test_stray_quotes_spaces_and_lists_of_captions(table, name, content, captions):
+    content = re.sub(r"\n(\d)", r"\npictures/\1.png", content)
+    assert [text for text, _ in everything(table(name, content.encode()))] == captions
+
+
 def test_tabs_without_quoting_and_a_named_encoding(table):
     path = table("raw.tsv", 'image\tcaption\npictures/0.png\t"Café" she said\n'.encode("cp1252"))
     with pytest.raises(instep.JobError, match="is not utf-8 text, at line 2"):
@@ -211,6 +280,9 @@ def test_tabs_without_quoting_and_a_named_encoding(table):
         ("a.csv", b"image,caption\npictures/0.png,a dog, asleep\n", "line 2 of .* has 3 cells"),
         ("a.csv", b'image,caption\npictures/0.png,"open\nx,y\n', "cannot be read from line 2"),
         ("a.csv", b"image,caption\npictures/0.png,a\npictures/1.png,\n", "line 3 .* no caption"),
+        ("a.csv", b"image,caption,\npictures/0.png,a dog, asleep\n", "line 2 of .* has 3 cells"),
+        ("a.csv", b'image,caption\n0.png,"a\n1.png,12"\n', "line 2 on: a quote is not closed"),
+        ("a.jsonl", b'{"image": "a", "caption": "b"}\n{"image": "a", "title": "b"}', "no caption"),
         ("a.csv", b"image,caption,Caption\n", "two columns named caption"),
         ("a.csv", b"image,caption\n0.png,a\n", "no such file. Paths count from the table's folder"),
         ("a.csv", b"image,caption\n", "has no picture with a caption"),

@@ -260,15 +260,16 @@ def launchers(node, **variables):
     return [process for process in found if variables.items() <= process.environ().items()]
 
 
-def test_torchrun_gives_each_rank_of_a_script_the_result(shell, lab, training, digest):
+@pytest.mark.parametrize("strategy", ['"sync"', 'instep.ParameterServer(consistency="sync")'])
+def test_torchrun_gives_each_rank_of_a_script_the_result(shell, lab, training, digest, strategy):
     script = """
     import instep
-    result = instep.train(job, out="run")
+    result = instep.train(job, out="run", strategy=STRATEGY)
     with open(f"result{os.environ['RANK']}", "w") as file:
         print(result.digest, len(result.history), type(result.model).__name__, file=file)
     """
     node = lab.node()
-    shell.write("script.py", JOB + script)
+    shell.write("script.py", JOB + script.replace("STRATEGY", strategy))
     training.finish(node.start(*TORCHRUN, "--nproc-per-node", 2, "script.py"))
     assert training.steps()[0]["workers"] == 2
     for rank in range(2):

@@ -8,6 +8,8 @@ from test_batch_loss import contrast, embed, pairs_job
 
 import instep
 
+pytestmark = pytest.mark.usefixtures("quick_workers")
+
 
 def with_accuracy(model, batch):
     accuracy = (model(batch[0]).argmax(1) == batch[1]).double().mean()

@@ -23,6 +23,7 @@ def storm(seed):
         seed=seed,
         saving=Saving(300, every=7),
         two_passes=seed % 3 == 0,
+        stages=seed % 4,
         eval_samples=5,
         eval_every=10,
         timeout=1.0,

@@ -5,8 +5,8 @@ import runpy
 import time
 from pathlib import Path
 
-import psutil
 import pytest
+import quick
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -182,7 +182,7 @@ def test_trainers_build_no_optimizer_and_a_remote_model_is_evaluated():
 def test_a_remote_models_errors_reach_the_user(loss, message):
     with pytest.raises(instep.InstepError, match=message):
         serve(small_job(loss=loss), workers=1, remote=True)
-    assert not psutil.Process().children(recursive=True)[2:]  # Two belong to `quick.py`.
+    assert not quick.strays()
 
 
 @pytest.mark.gpu

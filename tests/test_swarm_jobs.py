@@ -13,6 +13,8 @@ from team import Team
 import instep
 from instep.swarm import Averaging
 
+pytestmark = pytest.mark.usefixtures("quick_workers")
+
 
 def test_one_worker_gives_a_plain_loops_model_also_when_resumed(tmp_path):
     def job(steps):

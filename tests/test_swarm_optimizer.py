@@ -8,6 +8,7 @@ import time
 
 import psutil
 import pytest
+import quick
 import torch
 from crowd import FORK, Child, together
 from jobs import wait_until
@@ -151,7 +152,7 @@ def test_building_takes_no_step_and_closing_leaves_nothing_behind():
     with instep.Optimizer(adam, model=model, target_batch_size=4) as opt:
         assert isinstance(opt, torch.optim.Optimizer) and opt.param_groups is adam.param_groups
         assert (digest(model), opt.local_epoch, dict(adam.state)) == (before, 0, {})
-        assert not process.children()
+        assert not quick.strays()
         listening = {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
         assert listening == {"127.0.0.1"}
         train(opt, model, 0, 2)

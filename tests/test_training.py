@@ -8,8 +8,8 @@ import threading
 import time
 import warnings
 
-import psutil
 import pytest
+import quick
 import safetensors.torch
 import torch
 from inline import Inline
@@ -35,9 +35,9 @@ from instep.state.weights import digest
 
 
 @pytest.fixture(autouse=True)
-def no_child_is_left():
+def no_child_is_left(quick_workers):
     yield
-    assert not psutil.Process().children(recursive=True)
+    assert not quick.strays()
 
 
 def undisturbed(job, chained=False):

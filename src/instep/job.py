@@ -106,12 +106,18 @@ class Job:
     predict: Callable[[Any, Any], Any] | None = None
     eval_metrics: Callable[[Any], Mapping[str, Any]] | None = None
     early_stopping: EarlyStopping | None = None
+    identity: Mapping[str, str | float | None] = field(default_factory=dict)
     export: Callable[[Any, Path], object] | None = None
 
     def __post_init__(self) -> None:
         self._check_functions()
         self._check_numbers()
         _check_data("data", self.data)
+        if not isinstance(self.identity, Mapping) or not all(
+            isinstance(name, str) and isinstance(value, str | int | float | None)
+            for name, value in self.identity.items()
+        ):
+            raise JobError("identity must be a dict of texts and numbers, by name")
         if self.eval_data is not None:
             _check_data("eval_data", self.eval_data)
         elif self.eval_every is not None:

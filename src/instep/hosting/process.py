@@ -160,6 +160,7 @@ def _identity(job: Job, plan: Plan, model: nn.Module | None) -> dict[str, Any]:
         "precision": job.precision,
         "clip_grad_norm": job.clip_grad_norm,
     }
+    identity |= {f"the job's {name}": sendable(str(value)) for name, value in job.identity.items()}
     if model is not None:
         identity["parameter"] = {
             name: f"{p.dtype} {list(p.shape)}{'' if p.requires_grad else ' frozen'}"

@@ -1,5 +1,6 @@
 """Tensors between a trainer and a server: in a message, or on one machine in shared memory."""
 
+import itertools
 import mmap
 import os
 import secrets
@@ -119,3 +120,10 @@ def views(cargo: Cargo, memory: Tensor) -> list[Tensor]:
         else:
             tensors.append(torch.empty(form.shape, dtype=dtype))
     return tensors
+
+
+def separate(pieces: list[Any], sizes: tuple[int, ...]) -> list[bytes]:
+    """The parts that were sent end to end. `pieces` is used up."""
+    data, ends = b"".join(pieces), list(itertools.accumulate(sizes))
+    pieces.clear()
+    return [data[end - size : end] for size, end in zip(sizes, ends, strict=True)]

@@ -1,6 +1,5 @@
 """A server's one thread: the driver's orders first, then a few of the trainers' requests."""
 
-import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,7 @@ from instep.net.addresses import reachable_at
 from instep.net.link import Bell, Hub, wait
 from instep.net.message import Message
 from instep.server import requests as r
-from instep.server.cargo import Card, open_board, pack, unpack, views
+from instep.server.cargo import Card, open_board, pack, separate, unpack, views
 from instep.server.control import messages as m
 from instep.server.loans import Loan, Loans
 from instep.server.settings import ParameterServer
@@ -157,10 +156,3 @@ def _export(shard: Shard, order: m.Export | m.Merge) -> m.Exported:
     except codec.UnstorableError as error:
         return m.Exported(id=order.id, error=f"in the optimizer, {error}", pieces=[])
     return m.Exported(id=order.id, digest=digest, pieces=[data])
-
-
-def separate(pieces: list[Any], sizes: tuple[int, ...]) -> list[bytes]:
-    """The parts that were sent end to end. `pieces` is used up."""
-    data, ends = b"".join(pieces), list(itertools.accumulate(sizes))
-    pieces.clear()
-    return [data[end - size : end] for size, end in zip(sizes, ends, strict=True)]

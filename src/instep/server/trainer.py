@@ -19,10 +19,10 @@ from instep.net.link import Bell, wait
 from instep.net.message import Message
 from instep.plan import Spec
 from instep.server import requests as r
+from instep.server.cargo import separate
 from instep.server.client import AbandonedError, Client
 from instep.server.control import messages as m
 from instep.server.mirror import Mirror
-from instep.server.server import separate
 from instep.server.settings import ParameterServer
 from instep.state import codec
 from instep.tree import Forest, Node, fold

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import instep
 
 if TYPE_CHECKING:
-    from instep.recipes.clip._job import evaluate, job
+    from instep.recipes.clip._evaluation import evaluate
+    from instep.recipes.clip._job import job
 
 __all__ = ["evaluate", "job"]
 
@@ -20,8 +21,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     with _extra_needed():
-        from instep.recipes.clip import _job
-    return getattr(_job, name)
+        from instep.recipes.clip import _evaluation, _job
+    return _job.job if name == "job" else _evaluation.evaluate
 
 
 @contextlib.contextmanager

@@ -45,6 +45,7 @@ class Blueprint:
     deviation: tuple[float, ...] = tuple(OPENAI_CLIP_STD)
     pretrained: bool = False  # As a whole, with its temperature.
     loss: str | None = None  # That instep trained it with.
+    pooling: str = "own"
 
 
 def find_blueprint(
@@ -54,7 +55,6 @@ def find_blueprint(
     captions: Callable[[int], list[str]],
 ) -> Blueprint:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Loaders are forked.
-    transformers.logging.disable_progress_bar()
     image_encoder, text_encoder = encoders
     if image_encoder or text_encoder:
         if model or tokenizer or not (image_encoder and text_encoder):
@@ -110,6 +110,7 @@ def _of_checkpoint(name: str) -> Blueprint:
         context=context,
         pretrained=True,
         loss=getattr(config, "instep_loss", None),
+        pooling=getattr(config, "instep_pooling", "own"),
         **_pixels_of(name, config.vision_config),
     )
 
@@ -174,10 +175,19 @@ def _config_of(name: str, hint: str = "") -> Any:
 
 
 def _weights_of(name: str) -> Any:
+    """Parameters that the checkpoint lacks, such as a pooler's, are marked `untrained`."""
+    transformers.logging.disable_progress_bar()
     with _loading(f"the weights of {name}"):
-        return transformers.AutoModel.from_pretrained(
-            name, dtype="float32", use_safetensors=True, trust_remote_code=False
+        model, report = transformers.AutoModel.from_pretrained(
+            name,
+            dtype="float32",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
+    for key, parameter in model.named_parameters():
+        parameter.untrained = key in report["missing_keys"]
+    return model
 
 
 def _tokenizer_of(name: str) -> Any:

@@ -16,6 +16,8 @@ from instep.recipes.clip._samples import Batch, Role
 from instep.recipes.clip._scores import Scorer
 from instep.recipes.clip._tiles import Side
 
+_LEAST = 2  # Pairs. One alone has no negatives.
+
 
 def embed(model: Clip, batch: Batch) -> Side:
     roles = batch.marks[:, 0]
@@ -43,7 +45,7 @@ class Contrast:
 
     def within_a_micro_batch(self, model: Clip, batch: Batch) -> instep.Loss:
         rows = _pairs_of(embed(model, batch))
-        if len(rows[0]) < self.objective.least:
+        if len(rows[0]) < _LEAST:
             return instep.Loss(torch.zeros(()), weight=0)
         mean, notes = self.objective.whole(Pairs(*sides(rows, self.scorer)[:2], model.shared))
         metrics = _metrics(model, rows[0], notes, slice(0, len(rows[0])))
@@ -51,7 +53,7 @@ class Contrast:
 
     def _stage(self, number: int, model: Clip, batch: Side, own: slice) -> Side:
         is_pair, (batch, place) = batch[0][own, 0] == Role.PAIR, _compacted(batch, own)
-        if len(batch[0]) < self.objective.least:
+        if len(batch[0]) < _LEAST:
             return (is_pair,)
         images, texts, notes = sides(batch, self.scorer)
         pairs = Pairs(images, texts, model.shared).precise()
@@ -64,7 +66,7 @@ class Contrast:
     def _share(self, model: Clip, rows: Side, batch: Side, own: slice) -> instep.Loss:
         bad, rows = (batch[0][:, 0] == Role.BAD).sum(), _pairs_of(rows)
         batch, place = _compacted(batch, own)
-        if len(batch[0]) < self.objective.least or not len(rows[0]):
+        if len(batch[0]) < _LEAST or not len(rows[0]):
             return instep.Loss(torch.zeros(()), weight=0)
         images, texts, notes = sides(batch, self.scorer)
         mine = Pairs(*sides(rows, self.scorer)[:2], model.shared)

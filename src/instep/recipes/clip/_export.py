@@ -20,10 +20,13 @@ _SHOWN_PAIRS, _AT_ONCE = 256, 16
 def export_model(model: Clip, folder: Path, blueprint: Blueprint, loss: str) -> None:
     clip, side, tokenizer = model.clip, blueprint.side, blueprint.tokenizer()
     clip.config.update({"instep_loss": loss, "instep_context": blueprint.context})
+    clip.config.update({"instep_pooling": model.pooling})
     if model.bias is not None:
         clip.config.update({"instep_bias": model.bias.item()})
+    transformers.logging.disable_progress_bar()
     clip.save_pretrained(folder)
     tokenizer.model_max_length = blueprint.context
+    tokenizer.split_special_tokens = tokenizer.init_kwargs["split_special_tokens"] = True
     pixels = transformers.CLIPImageProcessorPil(
         size={"shortest_edge": side},
         crop_size={"height": side, "width": side},
@@ -33,15 +36,21 @@ def export_model(model: Clip, folder: Path, blueprint: Blueprint, loss: str) -> 
     own = isinstance(clip, transformers.CLIPModel)
     kind = transformers.CLIPProcessor if own else transformers.VisionTextDualEncoderProcessor
     kind(pixels, tokenizer).save_pretrained(folder)
-    batch = Collate.of(tokenizer, side, blueprint.context)([Sample(Role.PROMPT, caption="a")])
+    ids = Collate.of(tokenizer, side, blueprint.context)([Sample(Role.PROMPT, caption="a")]).ids
+    if model.pooling == "mean" or not _runs(clip, ids, torch.zeros(1, 3, side, side)):
+        logging.getLogger("instep").warning(
+            "transformers loads the export, but does not pool a tower as it was trained. To get "
+            "the same embeddings you must pool that tower yourself, as docs/clip.md says"
+        )
+
+
+def _runs(clip: torch.nn.Module, ids: torch.Tensor, pixels: torch.Tensor) -> bool:
     try:
         with torch.no_grad():
-            clip(input_ids=batch.ids, pixel_values=torch.zeros(1, 3, side, side))
+            clip(input_ids=ids, pixel_values=pixels)
     except (AttributeError, TypeError, RuntimeError):
-        logging.getLogger("instep").warning(
-            "an encoder gives no pooled vector. transformers loads the export, but to get the "
-            "same embeddings you must pool that tower yourself, as docs/clip.md says"
-        )
+        return False
+    return True
 
 
 def export_retrievals(

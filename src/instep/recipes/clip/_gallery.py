@@ -23,7 +23,7 @@ def draw_retrievals(
     """The first `rows` are of the pairs with these indices. A right picture is framed green."""
     found = distinct(rows, scorer)
     chosen, links = (
-        list(spread(len(found.text_rows), _CAPTIONS)),
+        spread(len(found.text_rows), _CAPTIONS),
         set(map(tuple, found.links.tolist())),
     )
     texts = tuple(tensor[chosen] for tensor in found.texts)

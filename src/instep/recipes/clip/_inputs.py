@@ -1,9 +1,10 @@
 """A job's three kinds of data, from their settings."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import instep
 from instep.recipes.clip._samples import Classes
@@ -54,6 +55,24 @@ def pairs_at(place: str, reading: Reading) -> Pairs:
         lines = "".join(f"\n  {problem}" for problem in skipped[:_LISTED])
         logging.getLogger("instep").warning("left out %d bad samples:%s", len(skipped), lines)
     return pairs
+
+
+def reading_of(
+    bad_samples: str, image: str | None, caption: str | None, encoding: str | None
+) -> Reading:
+    skip = chosen("bad_samples", bad_samples, ("error", "skip")) == "skip"
+    return Reading(skip=skip, image_column=image, caption_column=caption, encoding=encoding)
+
+
+def chosen(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if value not in choices:
+        listed = ", ".join(choice for choice in choices if choice)
+        raise instep.JobError(f"{name} must be one of {listed}, not {value!r}")
+    return value
+
+
+def path_of(place: str | os.PathLike[str] | None) -> str | None:
+    return None if place is None else os.fspath(place)
 
 
 def _templates(given: str | None, reading: Reading) -> Sequence[str]:

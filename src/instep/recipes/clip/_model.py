@@ -19,6 +19,7 @@ _TEMPERATURE, _BIAS = 0.07, -10.0
 @dataclass(frozen=True, kw_only=True)
 class Form:
     loss: str
+    pooling: str = "own"
     frozen: tuple[str, ...] = ()  # Of "image" and "text".
     extra: bool = False
     temperature: float | None = None
@@ -31,12 +32,14 @@ class Clip(nn.Module):
     def __init__(self, blueprint: Blueprint, form: Form) -> None:
         super().__init__()
         self.clip = clip = blueprint.build().train()
+        self.pooling = form.pooling
         self._late, self._context = form.loss == "filip", blueprint.context
         for name, values in ("mean", blueprint.mean), ("deviation", blueprint.deviation):
             self.register_buffer(name, 255 * torch.tensor(values).view(3, 1, 1), persistent=False)
         for name, tower in ("image", clip.vision_model), ("text", clip.text_model):
             if name in form.frozen:
-                tower.eval().requires_grad_(False)
+                for parameter in tower.eval().parameters():
+                    parameter.requires_grad_(getattr(parameter, "untrained", False))
         temperature = form.temperature
         if not blueprint.pretrained or (form.loss in _TEMPERATURES and form.loss != blueprint.loss):
             temperature = temperature or _TEMPERATURES.get(form.loss, _TEMPERATURE)
@@ -70,7 +73,7 @@ class Clip(nn.Module):
         tokens = tokens.flatten(2).mT if tokens.ndim == 4 else tokens  # A convolutional net's.
         if self._late and hasattr(tower, "post_layernorm"):  # CLIP's has that on its first token.
             tokens = tower.post_layernorm(tokens[:, 1:])
-        pooled = _pooled(outputs)
+        pooled = self._pooled(outputs)
         return self._project(
             "image", tokens if self._late else tokens.mean(1) if pooled is None else pooled
         )
@@ -82,7 +85,7 @@ class Clip(nn.Module):
         if self._late:  # All micro-batches must give rows of one shape.
             latents = (functional.pad(t, (0, 0, 0, padding)) for t in self._project("text", tokens))
             return *latents, functional.pad(mask.bool(), (0, padding))
-        if (pooled := _pooled(outputs)) is None:
+        if (pooled := self._pooled(outputs)) is None:
             pooled = (tokens * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
         return self._project("text", pooled)
 
@@ -94,7 +97,6 @@ class Clip(nn.Module):
         precise = self.clip.logit_scale.dtype
         return tuple(functional.normalize(layer(features).to(precise), dim=-1) for layer in layers)
 
-
-def _pooled(outputs: Any) -> Tensor | None:
-    pooled: Tensor | None = getattr(outputs, "pooler_output", None)
-    return None if pooled is None else pooled.flatten(1)
+    def _pooled(self, outputs: Any) -> Tensor | None:
+        pooled: Tensor | None = getattr(outputs, "pooler_output", None)
+        return None if pooled is None or self.pooling == "mean" else pooled.flatten(1)

@@ -6,6 +6,7 @@ for those classes. So the workers share all of its encoding.
 
 import enum
 import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -80,10 +81,8 @@ class Samples:
         pictures = [index for index in indices if self._pictures_at <= index < self._prompts_at]
         samples = {}
         for index, pair in zip(pairs, self._pairs.read(pairs) if self._pairs else (), strict=True):
-            ids = (
-                _number(pair.identity or str(index)),
-                _number(" ".join(pair.caption.lower().split())),
-            )
+            picture = _number(pair.picture) if isinstance(pair.picture, bytes) else index
+            ids = picture, _number(" ".join(pair.caption.lower().split()).encode())
             samples[index] = self._loaded(pair, Sample(Role.PAIR, None, pair.caption, *ids))
         if self._classes is not None:
             found = self._classes.pictures.read([index - self._pictures_at for index in pictures])
@@ -122,6 +121,11 @@ class Collate:
         own.no_padding()
         return cls(own, side, context, tokenizer.pad_token_id)
 
+    def checksum(self) -> str:
+        model = json.loads(self.tokenizer.to_str())["model"]
+        tokens = sorted(self.tokenizer.get_vocab().items()), model.get("merges")
+        return hashlib.sha256(ascii(tokens).encode()).hexdigest()[:12]
+
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         """A batch with no picture or no text gets a blank one, which gives its rows a shape."""
         self.tokenizer.encode_special_tokens = True  # A caption that spells one is only text.
@@ -138,6 +142,6 @@ class Collate:
         return Batch(marks, torch.from_numpy(pixels), ids, mask)
 
 
-def _number(text: str) -> int:
-    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=8).digest()
+def _number(content: bytes) -> int:
+    digest = hashlib.blake2b(content, digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)

@@ -4,10 +4,10 @@ A cache file is a line of JSON with the shard's summary, and then its samples in
 """
 
 import hashlib
-import itertools
 import json
 import os
 import tarfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -23,6 +23,10 @@ FORMAT = 1
 
 _CAPTIONS = ("txt", "text", "caption", "json")
 _LARGEST_CAPTION = 2**20  # Bytes of its file.
+_LARGEST_PADDING = 2 * tarfile.RECORDSIZE
+_SIGNS_OF_CHANGE = ("mtime", "modify", "ETag", "etag", "Last-Modified", "LastModified", "updated")
+
+_Fields = dict[str, tuple[tarfile.TarInfo, bytes]]  # With the content if it may hold the caption.
 
 
 class Entry(msgspec.Struct, array_like=True):
@@ -44,12 +48,15 @@ class Index:
         try:
             with reached(url) as (system, path):
                 info = system.info(path)
-                marks = [info.get(key) for key in ("size", "mtime", "ETag", "etag", "modify")]
-                place = system.unstrip_protocol(path) if "://" not in url else shown(url)
+                marks = [info.get(key) for key in _SIGNS_OF_CHANGE]
+                if not any(marks):
+                    marks = [hashlib.sha256(system.cat_file(path, 0, 2**16)).hexdigest()]
         except OSError as error:
             raise instep.JobError(f"cannot read the shard {shown(url)}: {error}") from None
         columns = reading.image_column, reading.caption_column, reading.encoding
-        key = hashlib.sha256(ascii([FORMAT, place, marks, columns]).encode()).hexdigest()
+        key = hashlib.sha256(
+            ascii([FORMAT, url, info.get("size"), marks, columns]).encode()
+        ).hexdigest()
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self._file = cache / "instep" / "shards" / key[:32]
 
@@ -95,72 +102,85 @@ class Index:
 
 
 def _scan(file: IO[bytes], size: int, shard: str, reading: Reading) -> tuple[Summary, list[Entry]]:
-    summary, entries, fields = Summary(), [], set[str]()
-    seen: set[str] = set()
     if file.read(2) == b"\x1f\x8b":
-        raise instep.JobError(
-            f"{shard} is compressed, and so cannot be read in any order: unpack it"
-        )
+        note = "is compressed, and so cannot be read in any order: unpack it"
+        raise instep.JobError(f"{shard} {note}")
     file.seek(0)
-    files = _files(file, size, reading, summary.problems)
-    for key, group in itertools.groupby(files, key=lambda found: found[0]):
-        members = [found[1:] for found in group]
-        by_field = {field: (member, content) for field, member, content in members}
-        fields |= by_field.keys()
+    summary, entries = Summary(), []
+    samples: dict[str, _Fields] = defaultdict(dict)
+    twice: set[str] = set()
+    found = list(_files(file, size, reading, summary.problems))
+    captioned = {name[:-4] for name, _, _ in found if name.lower().endswith(".txt")}
+    for name, member, content in found:
+        # A key ends at the first dot, unless a caption shows that the dot is part of it.
+        key = name.rpartition(".")[0]
+        if key not in captioned or name[: name.index(".", name.rfind("/") + 1)] in captioned:
+            key = name[: name.index(".", name.rfind("/") + 1)]
+        if (field := name[len(key) + 1 :].lower()) in samples[key]:
+            twice.add(key)
+        samples[key][field] = member, content
+    for key, fields in samples.items():
         try:
-            if key in seen or len(by_field) < len(members):
+            if key in twice:
                 raise ValueError("is there twice")
-            entries.append(_entry(by_field, reading))
+            entries.append(_entry(fields, reading))
         except ValueError as error:
             summary.problems.append(f"the key {key} {error}")
-        seen.add(key)
-    summary.samples, summary.fields = len(entries), sorted(fields)
+    summary.samples, summary.fields = len(entries), sorted(set().union(*samples.values()))
     return summary, entries
 
 
 def _files(
     file: IO[bytes], size: int, reading: Reading, problems: list[str]
-) -> Iterator[tuple[str, str, tarfile.TarInfo, bytes]]:
-    """Each whole file's key and field, with its content if it may hold the caption."""
-    end, last = 0, "its start"
+) -> Iterator[tuple[str, tarfile.TarInfo, bytes]]:
+    """Each whole file that has an extension. A hard link stands for its file."""
+    end, last, wanted = 0, "", (*_CAPTIONS, (reading.caption_column or "").lower())
+    earlier: dict[str, tarfile.TarInfo] = {}
     try:
         # A name that is not UTF-8 is kept readable.
         with tarfile.open(fileobj=file, mode="r:", errors="backslashreplace") as tar:
             for member in tar:
-                folder, _, name = member.name.rpartition("/")
-                stem, _, field = name.partition(".")
-                key = f"{folder}/{stem}".lstrip("./")
-                last = f"the key {key}"
+                name = member.name.removeprefix("./")
+                stem, _, field = name.rpartition("/")[2].lower().partition(".")
+                last = name.rpartition(".")[0]
                 if member.offset_data + member.size > size:
                     break
                 end = member.offset_data + -(-member.size // 512) * 512
-                if member.isfile() and stem and field:
-                    field, content = field.lower(), b""
-                    wanted = field in (*_CAPTIONS, (reading.caption_column or "").lower())
-                    if wanted and member.size <= _LARGEST_CAPTION:
-                        file.seek(member.offset_data)
-                        content = file.read(member.size)
-                    yield key, field, member, content
+                own = earlier[member.name] = (
+                    earlier.get(member.linkname, member) if member.islnk() else member
+                )
+                if own.isfile() and stem and field:
+                    readable = own.size <= _LARGEST_CAPTION
+                    if readable and (field in wanted or field.endswith(".txt")):
+                        file.seek(own.offset_data)
+                        yield name, own, file.read(own.size)
+                    else:
+                        yield name, own, b""
     except tarfile.TarError:
         pass
+    # tarfile takes a missing or bad header for the end, and so it does a zero in its place.
     file.seek(end)
-    if file.read(512) != bytes(512):  # tarfile takes a bad or missing header for the end.
-        problems.append(f"the tar is cut off or damaged at {last}" if end else "it is no whole tar")
+    rest = file.read(_LARGEST_PADDING + 1)
+    if not 512 <= len(rest) <= _LARGEST_PADDING or any(rest):
+        where = f"the tar is cut off or damaged at the key {last}"
+        problems.append(where if end else "it is no whole tar")
 
 
-def _entry(by_field: dict[str, tuple[tarfile.TarInfo, bytes]], reading: Reading) -> Entry:
+def _entry(by_field: _Fields, reading: Reading) -> Entry:
     wanted = [reading.image_column.lower()] if reading.image_column else PICTURES
-    # The last part decides, since a key with dots leaves the rest of it in its fields.
-    pictures = [f for kind in wanted for f in by_field if kind in (f, f.rpartition(".")[2])]
+    pictures = [kind for kind in wanted if kind in by_field][:1]
+    pictures = pictures or [field for field in by_field if field.rpartition(".")[2] in wanted]
     if not pictures:
         raise ValueError(f"has no picture, only {', '.join(by_field)}")
+    if len(pictures) > 1:
+        raise ValueError(f"has the pictures {', '.join(pictures)}: name one with image_column")
     if not (caption := _caption(by_field, reading)):
         raise ValueError(f"has no caption in {', '.join(by_field)}")
     member = by_field[pictures[0]][0]
     return Entry(member.name, member.offset_data, member.size, caption)
 
 
-def _caption(by_field: dict[str, tuple[tarfile.TarInfo, bytes]], reading: Reading) -> str:
+def _caption(by_field: _Fields, reading: Reading) -> str:
     """A file of its own, or else an entry of the sample's JSON."""
     names = [reading.caption_column.lower()] if reading.caption_column else _CAPTIONS[:-1]
     for name in names:

@@ -46,14 +46,16 @@ def _open(place: str, reading: Reading) -> Pairs:
 
 def _open_folder(folder: Path, reading: Reading) -> Pairs:
     paths = files_under(folder)
-    if shards := [
-        str(path)
-        for path in paths
-        if path.parent == folder and path.name.lower().endswith(_ARCHIVES)
-    ]:
-        return Shards(shards, reading)
-    tables = [p for p in paths if p.parent == folder and p.stem.lower() == "metadata"]
-    if tables and tables[0].suffix.lower() in TABLES:
+    top = [path for path in paths if path.parent == folder]
+    tables = [path for path in top if path.name.lower() in ("metadata.csv", "metadata.jsonl")]
+    if shards := [path for path in top if path.name.lower().endswith(_ARCHIVES)]:
+        if others := [*tables, *filter(is_picture, paths)]:
+            raise instep.JobError(
+                f"{folder} has both {shards[0].name} and {others[0].name}: name the shards by a "
+                "pattern such as *.tar, or move them away"
+            )
+        return Shards(list(map(str, shards)), reading)
+    if tables:
         return read_table(str(tables[0]), reading)
     if any(map(is_picture, paths)) and not any(path.suffix.lower() == ".txt" for path in paths):
         raise instep.JobError(f"{folder} has pictures, but no .txt captions and no metadata table")

@@ -17,7 +17,6 @@ class Pair(NamedTuple):
     name: str  # Says where it is, for a person.
     caption: str
     picture: bytes | Image.Image | OSError
-    identity: str = ""  # The same for pairs that share their picture.
 
 
 class Pairs(Protocol):
@@ -68,8 +67,9 @@ def bad_sample(problem: str) -> instep.JobError:
     return instep.JobError(f"{problem}. To leave out such samples, set bad_samples=skip")
 
 
-def spread(count: int, most: int) -> range:
-    return range(0, count, max(-(-count // most), 1))
+def spread(count: int, most: int) -> list[int]:
+    chosen = min(count, most)
+    return [place * count // chosen for place in range(chosen)]
 
 
 def shown(url: str) -> str:

@@ -21,12 +21,16 @@ class Shards:
     def __init__(self, urls: Sequence[str], reading: Reading) -> None:
         self._indexes = [Index(url, reading) for url in urls]
         summaries: dict[int, Summary] = {}
+        for number, index in enumerate(self._indexes):  # Up to the first that is not empty.
+            summaries[number] = first = index.summary(wait=True) or Summary()
+            if first.fields:
+                _check_fields(index.url, first)
+                break
         # Workers that start together each take the shards that no other is at.
         for wait in (False, True):
             for number, index in enumerate(self._indexes):
-                if number not in summaries and (summary := index.summary(wait or not number)):
+                if number not in summaries and (summary := index.summary(wait)):
                     summaries[number] = summary
-                    _check_fields(index.url, summary, any(s.samples for s in summaries.values()))
         for number, index in enumerate(self._indexes):
             for problem in summaries[number].problems:
                 reading.bad(f"in {shown(index.url)}, {problem}")
@@ -77,10 +81,10 @@ def _read_run(url: str, run: list[Entry]) -> list[Pair]:
     raise instep.JobError(f"cannot read {run[0].name} in {shown(url)}: {reason}")
 
 
-def _check_fields(url: str, summary: Summary, any_samples: bool) -> None:
+def _check_fields(url: str, summary: Summary) -> None:
     """A first shard without one whole pair is of another kind of data, and is not skipped."""
     lacking = [problem for problem in summary.problems if " has no " in problem]
-    if not any_samples and lacking and len(lacking) == len(summary.problems):
+    if not summary.samples and lacking and len(lacking) == len(summary.problems):
         what = "caption" if "has no caption" in lacking[0] else "image"
         raise instep.JobError(
             f"the samples of {shown(url)} have no {what}s. Their fields are "

@@ -5,12 +5,12 @@ import io
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import instep
 from instep.recipes.clip.data import files
 from instep.recipes.clip.data.folders import Files, Listed
-from instep.recipes.clip.data.pairs import Reading, shown
+from instep.recipes.clip.data.pairs import PICTURES, Reading, shown, spread
 
 TABLES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
 
@@ -22,6 +22,13 @@ _TRIED_FILES = 20
 Row = tuple[str, Any, Any]  # Its place, picture and caption.
 
 
+class _Form(NamedTuple):
+    separator: str
+    spaced: bool  # A space follows it.
+    width: int
+    columns: tuple[int, int]
+
+
 def read_table(url: str, reading: Reading) -> Files:
     name, listed = shown(url), []
     try:
@@ -30,14 +37,15 @@ def read_table(url: str, reading: Reading) -> Files:
             rows = _parquet_rows(content, reading)
         else:
             text = reading.text(content)
-            rows = (_json_rows if text.lstrip().startswith(("{", "[")) else _csv_rows)(
-                text, reading
-            )
-        for place, picture, caption in rows:
-            if isinstance(found := _listed(url, f"{place} of {name}", picture, caption), str):
-                reading.bad(f"{place} of {name} {found}")
-            else:
-                listed.append(found)
+            delimited = name.lower().endswith((".csv", ".tsv", ".tab"))
+            is_json = not delimited and text.lstrip().startswith(("{", "["))
+            rows = (_json_rows if is_json else _csv_rows)(text, reading)
+        for place, picture, captions in rows:
+            for caption in captions if isinstance(captions, list) and captions else [captions]:
+                if isinstance(found := _listed(url, f"{place} of {name}", picture, caption), str):
+                    reading.bad(f"{place} of {name} {found}")
+                else:
+                    listed.append(found)
     except instep.JobError:
         raise
     except OSError as error:
@@ -45,7 +53,7 @@ def read_table(url: str, reading: Reading) -> Files:
     except ValueError as error:
         raise instep.JobError(f"{name} {error}") from None
     table = Files(listed)
-    first = table.read(range(min(len(table), _TRIED_FILES)))
+    first = table.read(spread(len(table), _TRIED_FILES))
     if first and all(isinstance(pair.picture, OSError) for pair in first):
         note = "Paths count from the table's folder"
         raise instep.JobError(f"cannot read {first[0].name}: {first[0].picture!s}. {note}")
@@ -58,7 +66,7 @@ def _listed(url: str, place: str, picture: Any, caption: Any) -> Listed | str:
         return str(picture)
     if isinstance(picture, dict):  # As `datasets` stores a picture.
         picture = picture.get("bytes") or picture.get("path")
-    if isinstance(caption, int | float) and caption == caption:
+    if type(caption) in (int, float) and caption == caption:
         caption = str(caption)
     if not (isinstance(caption, str) and caption.strip()):
         return (
@@ -119,14 +127,17 @@ def _csv_rows(text: str, reading: Reading) -> Iterator[Row]:
             except csv.Error:
                 continue
             if (columns := _columns(header, reading)) is not None:
-                return _body(lines.read(), number, separator, len(header), columns)
+                width = max(place for place, name in enumerate(header, start=1) if name.strip())
+                form = _Form(
+                    separator, spaced=f"{separator} " in line, width=width, columns=columns
+                )
+                return _body(lines.read(), number, form)
     raise _lacking(sorted(headers[:5], key=len)[-1], reading)
 
 
-def _body(
-    text: str, above: int, separator: str, width: int, columns: tuple[int, int]
-) -> Iterator[Row]:
-    for number, cells in _records(text, above, separator):
+def _body(text: str, above: int, form: _Form) -> Iterator[Row]:
+    separator, _, width, columns = form
+    for number, cells in _records(text, above, form):
         if not any(cell.strip() for cell in cells):
             continue
         if any(cell.strip() for cell in cells[width:]):
@@ -138,25 +149,34 @@ def _body(
 
 
 def _records(
-    text: str, above: int, separator: str, quoted: bool = True
+    text: str, above: int, form: _Form, quoted: bool = True
 ) -> list[tuple[int, list[str]]]:
-    lines = io.StringIO(text, newline="")
     reader = csv.reader(
-        lines,
-        delimiter=separator,
+        io.StringIO(text, newline=""),
+        delimiter=form.separator,
+        skipinitialspace=form.spaced,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
         strict=True,
     )
     records, line = [], above + 1
     try:
         for cells in reader:
+            if any(_is_a_row(more, form) for cell in cells for more in cell.splitlines()[1:]):
+                raise csv.Error("a quote is not closed, and takes in the rows after it")
             records.append((line, cells))
             line = above + reader.line_num + 1
     except csv.Error as error:
-        if separator == "\t" and quoted:  # Many programs write tabs with no quoting at all.
-            return _records(text, above, separator, quoted=False)
+        if form.separator == "\t" and quoted:  # Many programs write tabs with no quoting at all.
+            return _records(text, above, form, quoted=False)
         raise ValueError(f"cannot be read from line {line} on: {error}") from None
     return records
+
+
+def _is_a_row(line: str, form: _Form) -> bool:
+    cells = line.split(form.separator)
+    return len(cells) > 1 and any(
+        cell.strip().rpartition(".")[2].lower() in PICTURES for cell in cells if "." in cell
+    )
 
 
 def _json_rows(text: str, reading: Reading) -> Iterator[Row]:
@@ -169,13 +189,15 @@ def _json_rows(text: str, reading: Reading) -> Iterator[Row]:
         lines = enumerate(io.StringIO(text, newline=None), start=1)
         records = [(f"line {number}", _parsed(line)) for number, line in lines if line.strip()]
     named = [record for _, record in records[:_TITLE_ROWS] if isinstance(record, dict)]
-    if named and not any(_columns(list(record), reading) for record in named):
-        raise _lacking(named[0], reading)
+    keys = list(dict.fromkeys(key for record in named for key in record))
+    if (columns := _columns(keys, reading)) is None and named:
+        raise _lacking(keys, reading)
+    image, caption = (keys[column] for column in columns) if columns else ("", "")
     for place, record in records:
-        if isinstance(record, dict) and (columns := _columns(list(record), reading)):
-            yield place, *(list(record.values())[column] for column in columns)  # type: ignore[misc]
+        if isinstance(record, dict):
+            yield place, record.get(image), record.get(caption)
         else:
-            problem = ValueError("lacks its picture or its caption")
+            problem = ValueError("is no JSON object")
             yield place, record if isinstance(record, ValueError) else problem, None
 
 

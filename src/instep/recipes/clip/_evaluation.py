@@ -1,0 +1,81 @@
+"""Evaluating a model that is trained."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import instep
+from instep.recipes.clip._blueprint import Blueprint, find_blueprint
+from instep.recipes.clip._contrast import Contrast, embed
+from instep.recipes.clip._gallery import draw_retrievals
+from instep.recipes.clip._inputs import Held, held_out, path_of, reading_of
+from instep.recipes.clip._model import Clip, Form
+from instep.recipes.clip._objectives import Softmax
+from instep.recipes.clip._ranking import figures
+from instep.recipes.clip._samples import Collate, Samples
+from instep.recipes.clip._scores import Scorer
+from instep.recipes.clip.data.pairs import Reading
+
+
+def evaluate(
+    model: str | os.PathLike[str],
+    *,
+    data: str | None = None,
+    classes: str | None = None,
+    templates: str | None = None,
+    picture: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    micro_batch_size: int = 64,
+    bad_samples: str = "error",
+    image_column: str | None = None,
+    caption_column: str | None = None,
+    encoding: str | None = None,
+) -> dict[str, float]:
+    """Recall on the pairs of `data` and zero-shot accuracy on `classes`, on several workers.
+
+    `model` is a run folder, an export or a pretrained CLIP. `picture` gets sample retrievals.
+    """
+    if data is None and (classes is None or picture is not None):
+        raise instep.JobError("give data for recall and its picture, or classes for zero-shot")
+    if picture is not None and not (
+        Path(picture).parent.is_dir() and Path(picture).suffix.lower() in (".png", ".jpg")
+    ):
+        raise instep.JobError(
+            f"the picture must be a .png or .jpg in a folder that exists: {picture}"
+        )
+    reading = reading_of(bad_samples, image_column, caption_column, encoding)
+    held = held_out(path_of(data), path_of(classes), path_of(templates), reading)
+    blueprint = find_blueprint(os.fspath(model), (None, None), None, lambda most: [])
+    if not blueprint.pretrained:
+        raise instep.JobError(f"{model} is a preset, and has no trained weights")
+    scorer, rows = (
+        Scorer(late=blueprint.loss == "filip"),
+        _encode(blueprint, held, reading, micro_batch_size, workers),
+    )
+    found = figures(rows, scorer)
+    if picture is not None and held.pairs is not None and "text_to_image_r1" in found:
+        draw_retrievals(held.pairs, range(len(held.pairs)), rows, scorer, Path(picture))
+    return found
+
+
+def _encode(
+    blueprint: Blueprint, held: Held, reading: Reading, size: int, workers: int | None
+) -> Any:
+    samples, form = (
+        Samples(*held, blueprint.side, reading.skip),
+        Form(loss=blueprint.loss or "infonce", pooling=blueprint.pooling),
+    )
+    encoder = instep.Job(
+        model=lambda: Clip(blueprint, form),
+        optimizer=lambda built: torch.optim.SGD(built.parameters()),
+        data=samples,
+        collate=Collate.of(blueprint.tokenizer(), blueprint.side, blueprint.context),
+        loss=Contrast(Softmax(Scorer()), Scorer()).within_a_micro_batch,
+        predict=embed,
+        batch_size=size,
+        micro_batch_size=size,
+        steps=1,
+    )
+    return instep.predict(encoder, Clip(blueprint, form), samples, workers=workers)
