@@ -69,7 +69,7 @@ def test_synchronous_checkpoints_move_between_strategies_and_numbers_of_shards(t
     assert [(r["step"], r["samples"]) for r in last.evaluations] == [(3, 21), (6, 21), (9, 21)]
     first = serve(job(6), consistency="sync")
     assert [r["loss"] for r in first.evaluations] == [r["loss"] for r in middle.evaluations]
-    with pytest.raises(instep.RunError, match="is now asynchronous"):
+    with pytest.raises(instep.RunError, match="is now bounded or hogwild"):
         serve(job(12), workers=1, out=tmp_path)
 
 
@@ -155,7 +155,13 @@ def test_an_evaluation_sees_just_the_batches_up_to_its_step_and_can_stop_the_run
     )
 
 
-def test_an_optimizer_that_may_look_at_whole_tensors_gets_them_whole():
+@pytest.mark.parametrize("hooked", [False, True])
+def test_an_optimizer_that_may_look_at_whole_tensors_gets_them_whole(hooked):
+    def with_a_hook(model):
+        optimizer, weight = torch.optim.SGD(model.parameters(), 0.1), model[0].weight
+        optimizer.register_step_post_hook(lambda *_: weight.data.div_(weight.data.norm()))
+        return optimizer
+
     class Normalized(torch.optim.SGD):
         def step(self):
             for p in self.param_groups[0]["params"]:
@@ -163,7 +169,9 @@ def test_an_optimizer_that_may_look_at_whole_tensors_gets_them_whole():
                     p.data = p.data - 0.1 * p.grad / p.grad.norm()
 
     job = small_job(model=lambda: nn.Sequential(nn.Linear(6, 4000), nn.Linear(4000, 3)))
-    job = small_job(model=job.model, optimizer=lambda model: Normalized(model.parameters()))
+    job = small_job(
+        model=job.model, optimizer=with_a_hook if hooked else lambda m: Normalized(m.parameters())
+    )
     result = serve(job, workers=2, consistency="sync", shards=3)
     assert_same_state(result.model, plain_loop(job).model)
 

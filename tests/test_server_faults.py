@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 from inline import Inline
-from jobs import classify, die, first_time, noisy_job, worker_name
+from jobs import classify, die, first_time, lines_in, noisy_job, worker_name
 from served import (
     assert_replays,
     once_after,
@@ -39,7 +39,7 @@ def out(tmp_path, monkeypatch):
 
 
 def log_of(out):
-    return (out / "log.jsonl").read_text()
+    return path.read_text() if (path := out / "log.jsonl").exists() else ""
 
 
 def test_the_samples_of_a_killed_or_stuck_trainer_are_dealt_again(out):
@@ -104,6 +104,32 @@ def test_with_a_replica_no_step_is_lost_as_servers_die_one_after_another(out, nu
     result = serve(job, workers=2, out=out, timeout=1, shards=2, replicas=1)
     assert "s2 was killed" in log_of(out) and "goes back" not in log_of(out)
     assert_replays(job, result.model, result.history)
+
+
+def test_a_stuck_server_is_replaced_if_it_has_a_copy(out):
+    def optimizer(model):
+        def hang(*_):
+            if worker_name() == "s1" and lines_in(out / "metrics.jsonl") > 3:
+                time.sleep(600)
+
+        (built := wide_job().optimizer(model)).register_step_pre_hook(hang)
+        return built
+
+    result = serve(job := wide_job(optimizer=optimizer), out=out, timeout=1, replicas=1)
+    assert "s1 fell far behind its copy" in log_of(out)
+    assert_replays(job, result.model, result.history)
+
+
+@pytest.mark.parametrize(("name", "message"), [("s1", "a server died"), ("s2", "lost for good")])
+def test_a_run_that_lacks_a_server_for_good_ends(out, name, message):
+    def model():
+        if worker_name() and worker_name()[0] == "s" and worker_name() >= name:
+            os._exit(3)
+        return wide_job().model()
+
+    loss = once_after(out, 2, functools.partial(signal_server, "s1"))
+    with pytest.raises(instep.RunError, match=message):
+        serve(wide_job(model=with_pid_files(model), loss=loss, steps=10**4), out=out, shards=2)
 
 
 def test_a_dead_server_comes_back_from_its_checkpoint_with_the_batches_that_were_owed(out):

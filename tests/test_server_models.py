@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 import quick
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from inline import Inline
 from jobs import classify, points, small_job
+from plain import assert_same_state, plain_loop
 from served import assert_replays, serve, stalest, wide_job
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -32,11 +34,13 @@ class Tables(nn.Module):
         self.bags = nn.EmbeddingBag(rows, 6, mode="mean", sparse=True)
         self.fixed = nn.Embedding.from_pretrained(torch.randn(9, 6), sparse=True)
         self.frozen, self.head = nn.Linear(6, 6).requires_grad_(False), nn.Linear(6, 3)
-        self.mix = torch.randn(6, 6) / 3
+        self.mix, self.order = [torch.randn(6, 6) / 3], torch.randperm(6).tolist()
 
     def forward(self, ids):
         looked_up = self.words(ids).sum(1) + self.words(ids[:, 0]) + self.bags(ids)
-        return self.head(self.frozen(looked_up + self.fixed(ids[:, 1] % 9)) @ self.mix)
+        return self.head(
+            self.frozen(looked_up + self.fixed(ids[:, 1] % 9)) @ self.mix[0][self.order]
+        )
 
 
 def table_job(**changes):
@@ -64,6 +68,16 @@ def test_rows_are_of_the_version_that_was_pulled_also_after_resuming(momentum, t
 def test_tables_on_a_synchronous_server_give_the_bits_of_the_sync_strategy():
     job = table_job(steps=8, micro_batch_size=3, clip_grad_norm=None, eval_data=table_job().data)
     assert serve(job, consistency="sync", shards=2).digest == Inline(job, 1).run().digest
+
+
+def test_a_model_that_needs_its_table_as_it_is_built(capsys):
+    def model():
+        (built := Tables()).words.weight.data = torch.randn(6000, 6)
+        return built
+
+    result = serve(job := table_job(model=model, steps=3), workers=1)
+    assert_replays(job, result.model, result.history)
+    assert "a trainer holds them at first" in capsys.readouterr().out
 
 
 def test_a_trainer_never_holds_the_table():
@@ -155,6 +169,57 @@ def test_trainers_call_a_remote_model_while_others_step_it(consistency):
     assert_replays(job, result.model, result.history)
 
 
+class Awkward(nn.Module):
+    """It leaves a term of the loss in an attribute, and a hook masks a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 3)])
+        self.layers[1].weight.register_hook(lambda slope: slope * torch.tensor([[0.0], [1], [1]]))
+
+    def forward(self, inputs):
+        self.penalty = (hidden := self.layers[0](inputs)).square().mean()
+        return self.layers[1](hidden)
+
+
+def adversarial(model, batch):
+    inputs = batch[0].clone().requires_grad_()
+    (slope,) = torch.autograd.grad(cross_entropy(model(inputs), batch[1]), inputs)
+    logits = model(batch[0] + 0.1 * slope.sign())
+    time.sleep(0.002)  # Others call the model meanwhile.
+    return cross_entropy(logits, batch[1]) + model.penalty + sum(x.bias.sum() for x in model.layers)
+
+
+def test_a_remote_model_with_input_gradients_attributes_and_hooks():
+    job = small_job(model=Awkward, loss=adversarial)
+    assert_same_state(serve(job, remote=True, consistency="sync").model, plain_loop(job).model)
+
+
+def test_a_language_model_from_transformers_can_be_remote():
+    def loss(model, batch):
+        outputs = model(ids := batch[2].view(1, -1), labels=ids)
+        assert outputs[1] is outputs.logits
+        return outputs.loss
+
+    still = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+    config = transformers.GPT2Config(vocab_size=37, n_embd=8, n_layer=1, n_head=1, **still)
+    job = small_job(model=lambda: transformers.GPT2LMHeadModel(config), loss=loss, steps=2)
+    assert_same_state(serve(job, workers=1, remote=True).model, plain_loop(job).model)
+
+
+def test_a_parameter_that_a_remote_model_keeps_in_a_list_is_refused():
+    class Aliased(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 3)
+            self.weights = [self.weight]
+
+        def forward(self, inputs):
+            return inputs @ self.weights[0].T + self.bias
+
+    with pytest.raises(instep.RunError, match="reaches weight through a list or a closure"):
+        serve(small_job(model=Aliased), workers=1, remote=True)
+
+
 def test_trainers_build_no_optimizer_and_a_remote_model_is_evaluated():
     def optimizer(model):
         print("an optimizer")
@@ -176,6 +241,9 @@ def test_trainers_build_no_optimizer_and_a_remote_model_is_evaluated():
         ),
         (lambda model, batch: model.missing(batch[0]), "the remote model has no missing"),
         (lambda model, batch: next(model.parameters()).sum(), "parameters are on the server"),
+        (lambda model, batch: list(model.modules()), r"modules\(\) cannot be done"),
+        (lambda model, batch: model[0].eval(), r"eval\(\) cannot be done"),
+        (lambda model, batch: setattr(model, "heat", 2), "setting heat cannot be done"),
         (instep.BatchLoss(classify, classify), "cannot be trained with a BatchLoss"),
     ],
 )

@@ -298,7 +298,8 @@ class Passes:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
+    # A remote model has no modules here, and says so to a job that asks.
+    modes = [(module, module.training) for _, module in nn.Module.named_modules(model)]
     model.eval()
     try:
         with torch.no_grad():

@@ -39,6 +39,10 @@ class Tally:
         self.rows += later.rows
         return self
 
+    def scale_gradients(self, factor: float) -> None:
+        for gradient in (*self.dense.values(), *self.loose.values()) if factor != 1 else ():
+            (gradient._values() if gradient.is_sparse else gradient).mul_(factor)
+
     def mean_loss(self) -> float:
         return self.loss / self.weight if self.weight else 0.0
 

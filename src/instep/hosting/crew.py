@@ -109,10 +109,10 @@ class Crew:
             for event in self.take(wait(self.sources, 0.1)):
                 if isinstance(event, Received) and isinstance(event.message, m.Fatal):
                     raise m.error_of(event.message)
-        for role in self._started:
-            if not self.count(role):
-                kind = "server" if role == SERVER else "worker"
-                raise RunError(f"every {kind} died while it loaded the job")
+        if self.count(SERVER) < self._site.servers:
+            raise RunError("a server died while it loaded the job")
+        if self._started[TRAINER] and not self.count(TRAINER):
+            raise RunError("every worker died while it loaded the job")
         self._assembled = True
         return self._hellos.get(SERVER) or self._hellos[TRAINER], list(self._seats)
 
@@ -137,9 +137,10 @@ class Crew:
                 inputs.append(Arrived([name]))
         while self._exits:
             exited = self._exits.popleft()
-            role = self._seats[exited.name].role
+            role, servers = self._seats[exited.name].role, self.count(SERVER)
             self._replace(exited)
-            inputs += [Lost(exited.name), *([] if self.count(role) else [Deserted(role)])]
+            deserted = not self.count(role) or self.count(SERVER) < servers
+            inputs += [Lost(exited.name), *([Deserted(role, self.count(role))] if deserted else [])]
         return inputs
 
     def dismiss(self, dismissal: Dismiss) -> None:

@@ -38,9 +38,10 @@ class Lost:
 
 @dataclass(frozen=True)
 class Deserted:
-    """The host has no worker of this role left, and will start none."""
+    """The host has no worker that trains left and will start none, or has given up a server."""
 
     role: str = TRAINER
+    left: int = 0
 
 
 @dataclass(frozen=True)

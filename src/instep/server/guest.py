@@ -1,8 +1,8 @@
 """One lease's use of a remote model, on the server.
 
-For each call the model's modules are given the lease's own parameters and buffers. The parameters
-are those of its version, which no step writes to. So neither a step nor another trainer can change
-anything between a forward pass and its backward pass.
+For each call the model's modules are given the lease's own attributes, parameters and buffers. The
+parameters are those of its version, which no step writes to. So neither a step nor another trainer
+can change anything between a forward pass and its backward pass.
 """
 
 import contextlib
@@ -19,10 +19,10 @@ from instep.compute.layout import Layout
 from instep.compute.passes import AUTOCAST, evaluating
 from instep.compute.seeding import seed_generators
 from instep.compute.tally import Tally
-from instep.errors import describe
+from instep.errors import JobError, describe
 from instep.events import sendable
 from instep.server import requests as r
-from instep.server.nests import map_tensors, tensors_in
+from instep.server.nests import map_tensors, sendable_part, tensors_in
 from instep.server.pushes import Sums
 from instep.server.shard import Shard
 from instep.server.versions import Version
@@ -40,6 +40,10 @@ class Guest:
             id(p): nn.Parameter(version.weights.get(name, p.detach()), name in shard.numbers)
             for name, p in shard.parameters.items()
         }
+        self._real = shard.parameters
+        for parameter in self._real.values():
+            for hook in (parameter._backward_hooks or {}).values():
+                leaves[id(parameter)].register_hook(hook)
         self._own: list[tuple[nn.Module, dict[str, Any]]] = []
         for path, module in self._model.named_modules():
             parameters = {key: leaves.get(id(p)) for key, p in module._parameters.items()}
@@ -47,12 +51,15 @@ class Guest:
                 key: version.buffers.get(f"{path}.{key}".lstrip(".")) for key in module._buffers
             }
             buffers = {key: b if b is None else b.clone() for key, b in values.items()}
-            self._own.append((module, {"_parameters": parameters, "_buffers": buffers}))
+            self._own.append(
+                (module, vars(module) | {"_parameters": parameters, "_buffers": buffers})
+            )
         with self._moved_in():
             self._layout = Layout(self._model, (p for p in leaves.values() if p.requires_grad))
             self._buffers = Buffers(self._model, self._replica.job.merge_buffer)
             self._untouched = self._layout.versions()
         self._graphs: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # Outputs and inputs.
+        self._gradients: dict[int, Tally] = {}  # By backward pass.
         self._calls = itertools.count()
         self._seeded = 0, 0  # The micro-batch's seed, and the calls that it has made.
         self._chain: Values = {}
@@ -107,7 +114,7 @@ class Guest:
             # A model may write to its input, which a leaf would not allow.
             args, kwargs = map_tensors(lambda t: t.to(device, copy=t.requires_grad), arguments)
             called = isinstance(target, nn.Module) or inspect.ismethod(target)
-            result = map_tensors(lambda t: t, target(*args, **kwargs) if called else target)
+            result = sendable_part(target(*args, **kwargs) if called else target)
         outputs, call = tensors_in(result), next(self._calls)
         tracked = [n for n, output in enumerate(outputs) if output.requires_grad and wish.recording]
         if tracked:
@@ -115,18 +122,34 @@ class Guest:
         return r.Result(codec.dumps([result, torch.get_rng_state()]), call, tuple(tracked))
 
     def _reverse(self, wish: r.Reverse) -> r.Result:
-        if wish.call not in self._graphs:
-            raise RuntimeError("a call of a remote model can be differentiated only once")
-        outputs, inputs = self._graphs.pop(wish.call)
+        """The graph stays, since another call's result may share it."""
+        outputs, inputs = self._graphs[wish.call]
         pairs = zip(outputs, codec.loads(wish.content), strict=True)
         used = [(output, slope.to(output.device)) for output, slope in pairs if slope is not None]
-        torch.autograd.backward([pair[0] for pair in used], [pair[1] for pair in used])
-        return r.Result(codec.dumps([tensor.grad for tensor in inputs]))
+        torch.autograd.backward(
+            [pair[0] for pair in used], [pair[1] for pair in used], retain_graph=True
+        )
+        self._gradients[wish.number] = self._layout.collect(1)
+        for name, parameter in self._real.items():
+            if parameter.grad is not None:
+                parameter.grad = None
+                raise JobError(
+                    f"the model reaches {name} through a list or a closure, where it is not this "
+                    "trainer's version: reach it as an attribute of its module"
+                )
+        slopes = [tensor.grad for tensor in inputs]
+        for tensor in inputs:
+            tensor.grad = None
+        return r.Result(codec.dumps(slopes))
 
     def _conclude(self, wish: r.Conclude) -> r.Concluded:
         self._graphs.clear()
         self._layout.refuse_changes(self._untouched)
-        tally, moved = self._layout.collect(wish.factor), self._buffers.moved(self._chain)
+        tally, moved = Tally(), self._buffers.moved(self._chain)
+        for number in wish.counted:
+            tally.absorb(self._gradients[number])
+        self._gradients.clear()
+        tally.scale_gradients(wish.factor)
         tally.buffers = self._buffers.change(moved)
         self._buffers.put_back()
         if wish.chained:
@@ -152,16 +175,19 @@ class Guest:
         for step in path:
             if not isinstance(target, nn.Module) or str(step).startswith("_"):
                 return _NOTHING
-            target = target[step] if isinstance(step, int) else getattr(target, step, _NOTHING)  # type: ignore[index]
+            try:
+                target = target[step] if isinstance(step, int) else getattr(target, step)  # type: ignore[index]
+            except (AttributeError, IndexError):
+                return _NOTHING
         return target
 
     @contextlib.contextmanager
     def _moved_in(self) -> Iterator[None]:
-        former = [{key: vars(module)[key] for key in own} for module, own in self._own]
+        former = [vars(module) for module, _ in self._own]
         for module, own in self._own:
-            vars(module).update(own)
+            module.__dict__ = own
         try:
             yield
         finally:
             for (module, _), theirs in zip(self._own, former, strict=True):
-                vars(module).update(theirs)
+                module.__dict__ = theirs

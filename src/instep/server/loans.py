@@ -39,9 +39,8 @@ class Loan:
     def settle(self, scale: float) -> list[Values]:
         """Bring the push to the step's loss scale. Returns what it has for `merge_buffer`."""
         tallies = [self.sums[node] for node in sorted(self.sums)]
-        for tally in tallies if scale != self.version.scale else ():
-            for gradient in (tally.dense | tally.loose).values():
-                gradient.mul_(scale / self.version.scale)
+        for tally in tallies:
+            tally.scale_gradients(scale / self.version.scale)
         return [after for tally in tallies for after in tally.buffers.afters]
 
 

@@ -25,7 +25,7 @@ class Mirror:
     def __init__(self, job: Job, device: torch.device, remote: bool) -> None:
         self.job, self.device, self.loss_scale = job, device, 1.0
         self.held = nn.Module() if remote else build_without_tables(job, device, self._fetch)
-        self.model = RemoteModel(self.ask_model, device) if remote else self.held
+        self.model = RemoteModel(self._ask_model, device) if remote else self.held
         self._parameters = dict(self.held.named_parameters())
         self.layout = Layout(self.held, self._parameters.values())
         self.buffers = Buffers(self.held, job.merge_buffer)
@@ -35,6 +35,8 @@ class Mirror:
 
     def pull(self) -> None:
         """Take the lease's version. Constants come once, and again if the servers have changed."""
+        if isinstance(self.model, RemoteModel):
+            self.model._take_counted()  # Of a task that was cut short.
         wires = [copies[0] for copies in self.client.shards]
         constants = self._complete_for is not wires[0]
         loads = {wire: (r.Pull(wire.near, constants), *pack([])) for wire in wires}
@@ -45,7 +47,7 @@ class Mirror:
             for piece, tensor in zip(dense, wire.tensors_of(reply), strict=False):
                 part_of(self._parameters[piece.name].detach(), piece).copy_(tensor)
             if weights.rest:
-                self._take(**codec.loads(weights.rest, self.device))
+                self._take(**codec.loads(weights.rest))
             self.loss_scale = weights.scale
         self._complete_for = wires[0]
 
@@ -60,7 +62,14 @@ class Mirror:
                 logging.getLogger("instep").warning("the push was refused: %s", error)
             self.client.ask(self._pushes(sums, void=True))
 
-    def ask_model(self, wish: r.Wish) -> Any:
+    def conclude(self, number: int, count: int, factor: float, chained: bool) -> str | None:
+        """End a remote model's micro-batch. Returns the name of a buffer that it moved."""
+        assert isinstance(self.model, RemoteModel)
+        wish = r.Conclude(number, count, factor, chained, self.model._take_counted())
+        moved: str | None = self._ask_model(wish).moved
+        return moved
+
+    def _ask_model(self, wish: r.Wish) -> Any:
         """Each copy of a remote model runs every call, so that each has the gradient."""
         wires = self.client.shards[0]
         return self.client.ask(dict.fromkeys(wires, (wish, *pack([]))))[wires[0]].answer
@@ -84,11 +93,13 @@ class Mirror:
         for name in attributes:
             path, _, key = name.rpartition(".")
             module = self.held.get_submodule(path)
-            own = vars(module).get(key)
-            place = own.device if isinstance(own, Tensor) and not own.is_meta else self.device
-            vars(module)[key] = attributes[name].to(place)
+            own, value = vars(module).get(key), attributes[name]
+            placed = isinstance(own, Tensor) and isinstance(value, Tensor) and not own.is_meta
+            vars(module)[key] = value.to(own.device) if placed else value  # type: ignore[union-attr]
         if buffers:
-            self.buffers.write(buffers)
+            self.buffers.write(
+                {n: b if b is None else b.to(self.device) for n, b in buffers.items()}
+            )
             self.buffers.settle()
 
     def _fetch(self, table: str, numbers: Tensor) -> Tensor:

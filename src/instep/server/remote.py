@@ -1,5 +1,6 @@
 """A model that lives on the server, as the job's functions see it on a trainer."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -16,13 +17,15 @@ Ask = Callable[[r.Wish], Any]
 
 
 class RemoteModel(nn.Module):
-    """Its submodules and methods can be called, and its tensors and plain values read."""
+    """Its submodules and methods can be called, and its tensors and plain values read. What else a
+    module can do would act on this stand-in, and is refused."""
 
     def __init__(self, ask: Ask, device: torch.device) -> None:
         super().__init__()
         self._ask, self._device = ask, device
         self._kinds: dict[r.Path, str] = {}
-        self._anchor = torch.zeros((), requires_grad=True)  # Stands for the weights in the graph.
+        self._reversals = itertools.count()
+        self._counted: list[int] = []
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._invoke((), args, kwargs)
@@ -33,17 +36,31 @@ class RemoteModel(nn.Module):
     def __getitem__(self, key: int | str) -> Any:
         return self._reach((key,))
 
-    def named_parameters(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise JobError(
-            "a remote model's parameters are on the server: read one by its name, or compute what "
-            "you need of them in a method of the model"
-        )
+    def __getattribute__(self, name: str) -> Any:
+        if name not in ("train", "eval"):
+            _refuse_inherited(name)
+        return super().__getattribute__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "training" and not name.startswith("_"):
+            _refuse(f"setting {name}")
+        object.__setattr__(self, name, value)
+
+    def train(self, mode: bool = True) -> "RemoteModel":
+        self.training = mode
+        return self
+
+    def _take_counted(self) -> list[int]:
+        counted, self._counted = self._counted, []
+        return counted
 
     def _reach(self, path: r.Path) -> Any:
-        if path not in self._kinds and not str(path[-1]).startswith("_"):
-            self._kinds[path] = self._ask(r.Look(path)).kind
-        if (kind := self._kinds.get(path, "nothing")) == "nothing":
-            raise AttributeError(f"the remote model has no {'.'.join(map(str, path))}")
+        kind = self._kinds.get(path, "nothing")
+        if kind == "nothing" and not str(path[-1]).startswith("_"):
+            kind = self._kinds[path] = self._ask(r.Look(path)).kind
+        if kind == "nothing":
+            error = IndexError if isinstance(path[-1], int) else AttributeError
+            raise error(f"the remote model has no {'.'.join(map(str, path))}")
         return _Part(self, path) if kind == "part" else self._invoke(path, (), {})
 
     def _invoke(self, path: r.Path, args: Any, kwargs: Any) -> Any:
@@ -61,14 +78,18 @@ class RemoteModel(nn.Module):
         outputs = [tensor.to(self._device) for tensor in tensors_in(value)]
         if result.tracked:
             inputs = [given[place] for place in tracked]
+            # It stands for the weights. `autograd.grad` for the inputs alone does not reach it.
+            anchor, numbers = torch.zeros((), requires_grad=True), list[int]()
+            anchor.register_hook(lambda _: self._counted.append(numbers[-1]))
 
             def reverse(slopes: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-                answer = self._ask(r.Reverse(result.call, codec.dumps(slopes)))
+                numbers.append(next(self._reversals))
+                answer = self._ask(r.Reverse(result.call, numbers[-1], codec.dumps(slopes)))
                 pairs = zip(codec.loads(answer.content), inputs, strict=True)
                 return [g if g is None else g.to(tensor.device) for g, tensor in pairs]
 
             ends = [outputs[place] for place in result.tracked]
-            joined = _Call.apply(reverse, ends, self._anchor, *inputs)  # type: ignore[no-untyped-call]
+            joined = _Call.apply(reverse, ends, anchor, *inputs)  # type: ignore[no-untyped-call]
             for place, output in zip(result.tracked, joined, strict=True):
                 outputs[place] = output
         found: Iterator[Tensor] = iter(outputs)
@@ -85,10 +106,28 @@ class _Part:
         return self._model._invoke(self._path, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
+        _refuse_inherited(name)
         return self._model._reach((*self._path, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            _refuse(f"setting {name}")
+        object.__setattr__(self, name, value)
 
     def __getitem__(self, key: int | str) -> Any:
         return self._model._reach((*self._path, key))
+
+
+def _refuse_inherited(name: str) -> None:
+    if name != "forward" and not name.startswith("_") and callable(getattr(nn.Module, name, None)):
+        _refuse(f"{name}()")
+
+
+def _refuse(what: str) -> NoReturn:
+    raise JobError(
+        f"{what} cannot be done to a remote model, whose modules and parameters are on the server: "
+        "do it in a method of the model"
+    )
 
 
 class _Call(torch.autograd.Function):
@@ -101,4 +140,4 @@ class _Call(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *slopes: Tensor | None) -> Any:
-        return None, None, None, *ctx.reverse(slopes)
+        return None, None, torch.zeros(()), *ctx.reverse(slopes)

@@ -93,6 +93,7 @@ class Reverse(Message, frozen=True):
     """The backward pass of a call. It is answered with the gradients of its arguments."""
 
     call: int
+    number: int
     content: bytes
 
 
@@ -103,6 +104,7 @@ class Conclude(Message, frozen=True):
     count: int
     factor: float
     chained: bool
+    counted: list[int]  # The `Reverse`s that were meant for the weights, and not only for inputs.
 
 
 class Concluded(Message, frozen=True):

@@ -63,7 +63,7 @@ class ServerRun(Launcher[Host]):
         origin = super()._origin(hello)
         if self._settings.consistency == "sync":
             return origin
-        return Origin(origin.job | {"training": "asynchronous"}, "a server's", origin.run)
+        return Origin(origin.job | {"consistency": "bounded or hogwild"}, "a server's", origin.run)
 
     def _logic(self, hello: Hello, me: Peer, progress: Progress) -> Host:
         entrance, storage = self._entrance, self._options.storage

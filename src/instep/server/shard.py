@@ -36,8 +36,9 @@ class Shard:
         self.parameters = dict(replica.model.named_parameters())
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.numbers = {self._names[id(p)]: n for n, p in enumerate(replica.layout.parameters)}
-        self.plain = type(replica.optimizer) in _ELEMENTWISE
+        self.plain = _is_plain(replica.optimizer)
         self._shards = cut(self._wholes(settings), settings.shards or 1)
+        self.has_tables = any(p.kind == "table" for pieces in self._shards for p in pieces)
         self.pieces = {piece.name: piece for piece in self._shards[number]}
         if state and not copied:
             snapshot.restore(replica, state)
@@ -147,6 +148,12 @@ def part_of(tensor: Tensor, piece: Piece) -> Tensor:
     return torch.sparse_coo_tensor(
         indices, values, shape, is_coalesced=True, check_invariants=False
     )
+
+
+def _is_plain(optimizer: optim.Optimizer) -> bool:
+    """A hook, like an unknown optimizer, may look at whole tensors."""
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return type(optimizer) in _ELEMENTWISE and not hooked
 
 
 def _is_like(value: Any, shape: torch.Size) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,8 +24,15 @@ _HARMLESS = ("shape", "size", "ndim", "dim", "numel", "dtype", "device", "requir
 
 def build_without_tables(job: Job, device: torch.device, fetch: Fetch) -> nn.Module:
     """A table's parameter has its shape and one element, and collects its sparse gradient."""
-    with _sparse_embeddings_unallocated():
+    try:
+        with _sparse_embeddings_unallocated():
+            model = build_model(job)
+        if any(buffer.is_meta for buffer in model.buffers()):
+            raise RuntimeError("a buffer is made from a table")
+    except (RuntimeError, TypeError) as error:
         model = build_model(job)
+        note = "the model cannot be built without its tables, so a trainer holds them at first: %s"
+        logging.getLogger("instep").warning(note, error)
     tables, stand_ins = sparse_only(model), {}
     for name, p in model.named_parameters():
         if id(p) in tables or p.is_meta:  # The latter is tied to a dense layer.

@@ -138,10 +138,10 @@ class Trainer:
 
     def _remotely(self, spec: Spec, chained: bool) -> Tally:
         tally = self._passes.gradient(spec, chained=False)
-        conclude = r.Conclude(
-            spec.number, self._count, tally.weight / self._plan.size(spec), chained
+        factor = tally.weight / self._plan.size(spec)
+        self._moved = (
+            self._mirror.conclude(spec.number, self._count, factor, chained) or self._moved
         )
-        self._moved = self._mirror.ask_model(conclude).moved or self._moved
         return tally
 
     def _noted(self, tally: Tally) -> Tally:

@@ -8,7 +8,9 @@ trainers read the very memory that the optimizer writes.
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -131,11 +133,13 @@ class Versions:
 
     def _attributes(self) -> Values:
         """A trainer draws no random numbers for a table, so what it builds after one differs."""
+        if not self._shard.has_tables:
+            return {}
         return {
             f"{path}.{key}": value
             for path, module in self._replica.model.named_modules()
             for key, value in vars(module).items()
-            if type(value) is Tensor and value.layout == torch.strided and not value.requires_grad
+            if _is_numbers(value)
         }
 
     def _spare_board(self, lent: Collection[Version]) -> Board:
@@ -143,3 +147,13 @@ class Versions:
         if (board := next((b for b in self._boards if b not in used), None)) is None:
             self._boards.append(board := Board(self.cargo.size))
         return board
+
+
+def _is_numbers(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) in (str, int) for key in value) and _is_numbers(list(value.values()))
+    if type(value) in (list, tuple):
+        return bool(value) and all(map(_is_numbers, value))
+    if type(value) is Tensor:
+        return value.layout == torch.strided and not value.requires_grad
+    return value.dtype.kind in "iuf" if type(value) is np.ndarray else type(value) in (int, float)

@@ -47,7 +47,12 @@ class Driver:
 
     @property
     def deadlines(self) -> list[float | None]:
-        return [self._leases.deadline, self.fleet.patient_until, self._ranks_until]
+        return [
+            self._leases.deadline,
+            self.fleet.deadline,
+            self.fleet.patient_until,
+            self._ranks_until,
+        ]
 
     def advance(self, now: float) -> None:
         self._leases.now = now
@@ -76,7 +81,7 @@ class Driver:
         if self.members.pop(name, None) is None:
             return
         if role_of(name) == SERVER:
-            del self.fleet.servers[name]
+            self.fleet.servers.pop(name, None)
             self.fleet.upset = True
         else:
             self._leases.remove(name)

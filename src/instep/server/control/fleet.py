@@ -21,6 +21,8 @@ T = TypeVar("T")
 Script = Generator[None, None, T]
 
 _MOST_SETBACKS = 3  # With no new step between them.
+_SLOWEST_COPY = 10  # Times as long as another copy of its shard has taken, and a timeout.
+_SILENT_TIMEOUTS = 12
 
 
 class UpsetError(Exception):
@@ -62,6 +64,7 @@ class Fleet:
         self.holders: list[list[str]] = []  # By shard.
         self.position: m.Position | None = None
         self.upset = False
+        self.deadline: float | None = None
         self._answers: dict[m.Id, dict[str, Any]] = {}
         self._setbacks, self._furthest = 0, 0
         self._said = ""
@@ -84,9 +87,32 @@ class Fleet:
         self._outlet.to_members(names, question)
 
     def collect(self, id_: m.Id) -> Script[dict[str, Any]]:
-        while any(answer is None for answer in self._answers[id_].values()):
+        answers, asked_at = self._answers[id_], self._leases.now
+        times: dict[str, float] = {}
+        while silent := [name for name, answer in answers.items() if answer is None]:
+            times = dict.fromkeys(answers.keys() - set(silent), self._leases.now) | times
+            self.deadline = min(self._watch(name, asked_at, times) for name in silent)
+            if self.upset:
+                raise UpsetError
             yield from self.wait()
+        self.deadline = None
         return self._answers.pop(id_)
+
+    def _watch(self, name: str, asked_at: float, answered_at: dict[str, float]) -> float:
+        """A stuck server still answers heartbeats. Returns when to look at this one again."""
+        now, timeout = self._leases.now, self._setup.timeout
+        twins = [n for names in self.holders if name in names for n in names if n in answered_at]
+        if not twins:
+            if now < (time := asked_at + _SILENT_TIMEOUTS * timeout):
+                return time
+            self._say("WARNING", f"the run waits for {name}, which is busy or stuck")
+            return now + _SILENT_TIMEOUTS * timeout
+        first = min(answered_at[twin] for twin in twins)
+        if now >= (time := first + timeout + _SLOWEST_COPY * (first - asked_at)):
+            self._outlet.to_members([name], m.Replace("fell far behind its copy, and was ended"))
+            del self.servers[name]
+            self.upset = True
+        return time
 
     def ask(self, names: list[str], make: Callable[[m.Id], m.ToServer]) -> Script[dict[str, Any]]:
         self.post(id_ := self._leases.new_id(), names, make(id_))
@@ -117,7 +143,8 @@ class Fleet:
             yield from self.wait()
         # A run that is asked for replicas does not begin without them.
         while len(self.servers) < (wanted := shards if reached else shards * self._setup.copies):
-            self._say("INFO", f"waiting for servers: there are {len(self.servers)} of {wanted}")
+            if self.servers or self.position:
+                self._say("INFO", f"waiting for servers: there are {len(self.servers)} of {wanted}")
             yield from self.wait()
         stored = self._outlet.stored()
         progress = copy.copy(stored.progress) if stored else Progress()

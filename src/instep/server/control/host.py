@@ -117,16 +117,19 @@ class Host:
                 self._lose(member)
             case a.Logged(records) if self.uplink is not None:
                 self._emit(Say([self.uplink], Logs(records)))
-            case a.Deserted(role) if not (self.membership.followers or self._is_of_use(role)):
-                kind = "server" if role == a.SERVER else "worker"
-                error = RunError(f"every {kind} was lost, after step {self.ledger.mark[0]}")
+            case a.Deserted(role, left) if not self._can_go_on(role, left):
+                lost = "a server" if role == a.SERVER else "every worker"
+                error = RunError(f"{lost} was lost for good, after step {self.ledger.mark[0]}")
                 self._stop(a.End(error=error))
             case a.Interrupted():
                 self._stop(a.End())
 
-    def _is_of_use(self, lacking: str) -> bool:
-        """Whether this host is of use to another's driver, with no worker of the `lacking` role."""
-        return self.uplink is not None and any(a.role_of(n) != lacking for n in self._residents)
+    def _can_go_on(self, role: str, left: int) -> bool:
+        """With so few workers of a role. Other hosts may make up for them."""
+        if self.uplink is not None:
+            return left > 0 or any(a.role_of(name) != role for name in self._residents)
+        wanted = self._setup.shards * (1 if self.ledger.mark[0] else self._setup.copies)
+        return bool(self.membership.followers) or (role == a.SERVER and left >= wanted)
 
     # The host's own workers.
 
@@ -159,6 +162,13 @@ class Host:
             self._offered.remove(member)
             self._to_driver(member, None)
 
+    def _to_workers(self, names: list[str], message: Message) -> None:
+        if not isinstance(message, m.Replace):
+            self._emit(a.Send(names, message))
+            return
+        for name in names:
+            self._emit(a.Dismiss(name, message.reason, replace=True))
+
     def _to_driver(self, member: str, message: m.ToDriver | None, link: str = HERE) -> None:
         if self.driver is None:
             if self.uplink is not None:
@@ -176,8 +186,10 @@ class Host:
             if self.driver is not None and name in self.driver.members:
                 by_link[self.driver.members[name][0]].append(name)
         for link, names in by_link.items():
-            here = link == HERE
-            self._emit(a.Send(names, message) if here else Say([link], m.Relay.of(names, message)))
+            if link == HERE:
+                self._to_workers(names, message)
+            else:
+                self._emit(Say([link], m.Relay.of(names, message)))
 
     def announce(self, log: Log) -> None:
         self._emit(log)
@@ -213,7 +225,7 @@ class Host:
         is_uplink, is_follower = link == membership.uplink, link in membership.followers
         match message:
             case m.Relay(members=members) if is_uplink and (opened := message.opened()):
-                self._emit(a.Send([name for name in members if name in self._offered], opened))
+                self._to_workers([name for name in members if name in self._offered], opened)
             case m.Relay(members=[member]) if is_follower:
                 if (opened := message.opened()) is None or isinstance(opened, m.ToDriver):
                     self._to_driver(member, opened, link)

@@ -145,9 +145,10 @@ class Leases:
         times, idle, late = [time for time in rests if time > self.now], self.idle(), False
         for lease in list(self.open.values()) if idle else ():
             speeds = self.speeds[lease.work[0]]
-            if lease.done is not None or not speeds.measured:
+            if lease.done is not None:
                 continue
             usual = min(speeds.costs(idle).values()) * len(lease.numbers)
+            usual = usual if speeds.measured else self._timeout
             tries = len(self._troubles.get(lease.work, _Trouble()).trainers)
             patience = max(self._timeout, _OVERDUE * usual) * 2**tries
             if self.now < lease.since + patience:

@@ -134,6 +134,12 @@ class Exported(Parcel, frozen=True, kw_only=True):
     error: str | None = None
 
 
+class Replace(Message, frozen=True):
+    """For its host to carry out, since the server is stuck."""
+
+    reason: str  # In words that follow its name.
+
+
 # Between the driver and trainers.
 
 
@@ -171,7 +177,7 @@ class Failed(Message, frozen=True):
 
 
 ToServer = Lend | Recall | Sum | Apply | Detach | Assume | Export | Merge
-ToMember = ToServer | Task
+ToMember = ToServer | Task | Replace
 Answer = Summed | Applied | Standing | Exported
 ToDriver = Ready | Answer | Done | Failed
 ToWorker = ToMember | Enter | Stop
