@@ -1,11 +1,15 @@
 """The reference workload on a `torch.distributed.rpc` parameter server. Rank 0 is the server.
 
-Usage: RANK=… WORLD_SIZE=… python peer_rpc.py sync|bounded default|tcp|none STEPS STORE
+Usage: RANK=… WORLD_SIZE=… python peer_rpc.py sync|bounded|batches default|tcp|none STEPS STORE
 
-A trainer makes one call per push, whose answer has the new weights. Synchronously, the trainers
-share a batch and the server answers once it has all parts. Otherwise each push is a batch and a
-step, and a lock keeps every answer one version. The transport `none` gives the limit: the same
-arithmetic on as many processes as there are trainers, with nothing sent.
+A trainer makes one call per push, whose answer has the weights: a lock keeps that one version.
+
+- `sync`: the trainers share a batch, and the server answers once it has all parts.
+- `bounded`: the same parts, answered at once, as instep has it.
+- `batches`: each push is a whole batch and a step, which is less traffic and more staleness.
+
+The transport `none` gives the limit: the same arithmetic on as many processes as there are
+trainers, with nothing sent.
 """
 
 import json
@@ -20,12 +24,13 @@ from torch.distributed import rpc
 
 
 class Server:
-    def __init__(self, job, parts: int) -> None:
+    def __init__(self, job, parts: int, waits: bool = False) -> None:
         torch.manual_seed(job.seed)
         self.model = job.model()
         self.optimizer, self.parts, self.steps = job.optimizer(self.model), parts, job.steps
         self.lock, self.arrived, self.ends = threading.Lock(), 0, []
-        self.answer = torch.futures.Future()
+        self.answer, self.waits = torch.futures.Future(), waits
+        self.weights = [p.detach().clone() for p in self.model.parameters()]
 
 
 @rpc.functions.async_execution
@@ -40,10 +45,12 @@ def push(gradients: list[torch.Tensor]) -> torch.futures.Future:
             server.optimizer.step()
             server.optimizer.zero_grad()
             server.ends.append(time.time())
-            server.arrived, server.answer = 0, torch.futures.Future()
-            # Only an asynchronous server can step again while this answer is on its way.
-            weights = [p.detach().clone() if server.parts == 1 else p.detach() for p in parameters]
-            answer.set_result(weights if len(server.ends) < server.steps else None)
+            server.arrived = 0
+            # Only an asynchronous server can step again while an answer is on its way.
+            server.weights = [p.detach() if server.waits else p.detach().clone() for p in parameters]
+        if server.arrived == 0 or not server.waits:
+            server.answer = torch.futures.Future()
+            answer.set_result(server.weights if len(server.ends) < server.steps else None)
     return answer
 
 
@@ -85,7 +92,7 @@ if __name__ == "__main__":
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.set_num_threads(1)
     job = workloads.job("reference", int(steps))
-    parts = size - 1 if consistency == "sync" else 1
+    parts = 1 if consistency == "batches" else size - 1
     if transport == "none":
         print(json.dumps(compute_alone(job, parts, size - 1)))
         sys.exit()
@@ -93,7 +100,7 @@ if __name__ == "__main__":
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}", **tcp)
     rpc.init_rpc(str(rank), rank=rank, world_size=size, rpc_backend_options=options)
     if rank == 0:
-        server = Server(job, parts)
+        server = Server(job, parts, waits=consistency == "sync")
         ready.set()
     else:
         train(job, parts, seed=rank)

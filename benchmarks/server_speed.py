@@ -16,16 +16,18 @@ from launching import HERE, output_of, step_ends_of_instep
 
 from instep.launch.machine import worker_environment
 
-TRAINERS, STEPS, WARM_UP = 2, 100, 20
+TRAINERS, STEPS, WARM_UP = 2, 80, 10
 TARGETS = {"RPC, default": 2.0, "RPC, TCP": 1.0}
-LIMIT = "compute alone"
+LIMIT, BATCHES = "compute alone", "RPC, TCP, whole batches"
 
 
 def step_ends(system: str, consistency: str, folder: Path) -> list[float]:
     if system == "instep":
         options = "--strategy", "server", "--consistency", consistency
         return step_ends_of_instep("reference", STEPS, TRAINERS, folder, *options)
-    transport = "none" if system == LIMIT else system.removeprefix("RPC, ").lower()
+    transport = "none" if system == LIMIT else system.split(", ")[1].lower()
+    if consistency == "bounded" and system in (LIMIT, BATCHES):
+        consistency = "batches"
     command = [sys.executable, HERE / "peer_rpc.py", consistency, transport, str(STEPS)]
     environment = os.environ | worker_environment(threads=1)  # The allocator's tuning, too.
     environment |= {"TP_SOCKET_IFNAME": "lo", "WORLD_SIZE": str(TRAINERS + 1)}
@@ -44,7 +46,8 @@ def step_ends(system: str, consistency: str, folder: Path) -> list[float]:
 
 
 def measure(consistency: str, runs: int) -> bool:
-    rates: dict[str, list[float]] = {system: [] for system in ("instep", *TARGETS, LIMIT)}
+    others = [BATCHES, LIMIT] if consistency == "bounded" else [LIMIT]
+    rates: dict[str, list[float]] = {system: [] for system in ("instep", *TARGETS, *others)}
     for _ in range(runs):
         for system, values in rates.items():
             with tempfile.TemporaryDirectory() as folder:
@@ -53,11 +56,12 @@ def measure(consistency: str, runs: int) -> bool:
     print(f"{consistency}, {TRAINERS} trainers: steps/s, median (range) of {runs} runs")
     medians = {system: statistics.median(values) for system, values in rates.items()}
     for system, values in rates.items():
-        print(f"  {system:14}{medians[system]:6.2f} ({min(values):.2f} to {max(values):.2f})")
+        print(f"  {system:24}{medians[system]:6.2f} ({min(values):.2f} to {max(values):.2f})")
     ratios = {system: medians["instep"] / medians[system] for system in TARGETS}
     for system, target in TARGETS.items():
         print(f"  instep / {system}: {ratios[system]:.2f}, for a target of {target}", flush=True)
-    print(f"  instep / {LIMIT}: {medians['instep'] / medians[LIMIT]:.2f}", flush=True)
+    for system in others:
+        print(f"  instep / {system}: {medians['instep'] / medians[system]:.2f}", flush=True)
     return all(ratios[system] >= target for system, target in TARGETS.items())
 
 

@@ -36,8 +36,9 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def quick_workers(monkeypatch):
-    monkeypatch.setattr("instep.launch.local.subprocess", quick)
+def quick_workers(request, monkeypatch):
+    if not any(map(request.node.get_closest_marker, ("gpu", "slow_replacements"))):
+        monkeypatch.setattr("instep.launch.local.subprocess", quick)
 
 
 class Shell:

@@ -86,9 +86,9 @@ def test_a_python_without_nameless_files_does_without_shared_memory(alone, monke
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs memfd_create")
 def test_only_members_that_can_open_each_others_memory_share_it(monkeypatch):
-    open_boards, refusals = shared._open_boards, iter([True])
+    open_file, refusals = shared.open_file, iter([True])
     monkeypatch.setattr(
-        shared, "_open_boards", lambda *card: [] if next(refusals, False) else open_boards(*card)
+        shared, "open_file", lambda *card: None if next(refusals, False) else open_file(*card)
     )
     groups = form_groups(3)
     assert sorted(len(group.neighbours) for group in groups) == [1, 1, 2]

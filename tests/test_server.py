@@ -82,7 +82,7 @@ def test_replaying_the_recorded_order_of_pushes_gives_the_same_weights(changes):
 
 
 def test_one_slow_trainer_is_never_staler_than_the_bound():
-    job = wide_job(loss=paced(0.002, w2=0.05), steps=60)
+    job = wide_job(loss=paced(0.002, w2=0.2), steps=60)
     result = serve(job, staleness=3, shards=2)
     slow = [record for record in result.history if record["members"]["w2"]["samples"]]
     assert stalest(result) == max(record["staleness"] for record in slow) == 3
@@ -117,7 +117,7 @@ def test_hogwild_waits_for_nobody_and_applies_each_batch_once():
         return (model.weight[batch[2]] * batch[0][:, :1]).mean()
 
     settings = {"model": lambda: nn.Embedding(37, 600), "optimizer": optimizer, "steps": 90}
-    job = small_job(loss=paced(0, loss, w0=0.15), **settings)
+    job = small_job(loss=paced(0, loss, w0=0.5), **settings)
     result = serve(job, consistency="hogwild", shards=2)
     assert stalest(result) > 6
     assert_same_state(result.model, plain_loop(job).model)

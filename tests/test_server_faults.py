@@ -96,7 +96,7 @@ def test_with_a_replica_no_step_is_lost_as_servers_die_one_after_another(out, nu
         """The second is the first's replica, and goes once that has a replacement."""
         if worker_name() and "holds a copy" in log_of(out) and first_time("second"):
             signal_server("s2")
-        return paced(0.03 * (not os.path.exists("second")))(model, batch)
+        return paced(0.1 * (not os.path.exists("second")))(model, batch)
 
     model = with_pid_files(wide_job().model)
     first = functools.partial(signal_server, "s0", number)

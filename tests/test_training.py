@@ -90,6 +90,7 @@ def test_a_plain_loop_gives_the_same_model_losses_and_rates(tmp_path, capsys):
     assert digest(loaded) == result.digest
 
 
+@pytest.mark.slow_replacements
 def test_kills_in_forward_and_after_backward_in_the_last_step_change_nothing(tmp_path):
     job = noisy_job()
     early, last = sample_in(job, 3, 5), sample_in(job, 12, 2)
@@ -107,6 +108,7 @@ def test_kills_in_forward_and_after_backward_in_the_last_step_change_nothing(tmp
     assert [record["workers"] for record in result.history[:3]] == [3, 3, 2]
 
 
+@pytest.mark.slow_replacements
 def test_kills_in_the_exchange_and_in_the_update_change_nothing(tmp_path):
     def optimizer(model):
         from instep.net.shared import SharedGroup
@@ -214,6 +216,7 @@ def test_batches_are_loaded_while_the_worker_computes(tmp_path):
     )
 
 
+@pytest.mark.slow_replacements
 def test_a_batch_loss_survives_kills_in_both_passes(tmp_path):
     def dying_embed(model, batch):
         if 5 in batch[2] and first_time(tmp_path / str(torch.is_grad_enabled())):

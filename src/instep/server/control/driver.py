@@ -124,7 +124,7 @@ class Driver:
         moved = fleet.position is None or fleet.position.id != position.id
         if moved:
             fleet.position, self.progress = position, copy.copy(position.progress)
-            self._stream.progress, self._moved.step = self.progress, self._moved.step and 0
+            self._stream.progress = self.progress
         holders = {fleet.servers[name].host for name in fleet.serving} if found else set()
         seen = {server.host for server in fleet.servers.values()}
         # Each heir needs a checkpoint, and one of this very state.
