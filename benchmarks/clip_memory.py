@@ -49,7 +49,7 @@ if __name__ == "__main__":
     added = float(subprocess.check_output([sys.executable, __file__, "alone"]))
     with tempfile.TemporaryDirectory() as folder:
         write_fashion(Path(folder), shards=2)
-        small, large = (peak_of_a_worker(folder, size) for size in BATCHES)
+        small, large = (peak_of_a_worker(f"{folder}/*.tar", size) for size in BATCHES)
     print(
         f"InfoNCE of {BATCH:,} by {WIDTH} adds {added:.0f} MB; its logits are {BATCH**2 * 4e-6:.0f}"
     )

@@ -38,7 +38,7 @@ def digits(folder: Path) -> bool:
 def fashion(folder: Path) -> bool:
     write_fashion(folder)
     zero_shot = {"classes": folder / "classes", "templates": folder / "prompts.txt"}
-    last, seconds = train(data=folder, epochs=6, crop=1, eval_every=10**6, **zero_shot)
+    last, seconds = train(data=folder / "*.tar", epochs=6, crop=1, eval_every=10**6, **zero_shot)
     print(f"fashion: zero-shot {last['zero_shot_top1']:.1%}, in {seconds:.0f} s", flush=True)
     return last["zero_shot_top1"] >= 0.85
 

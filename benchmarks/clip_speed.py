@@ -13,9 +13,9 @@ from launching import HERE, INSTEP, output_of, records_in
 
 from instep.launch.machine import worker_environment
 
-RUNS, WORKERS, WARM_UP = 3, 2, 4
+RUNS, WORKERS, WARM_UP = 5, 2, 2
 # A worker can keep all graphs of the first, and a few of the second.
-SETTINGS = ({"batch_size": 256, "steps": 38}, {"batch_size": 2048, "steps": 9})
+SETTINGS = ({"batch_size": 256, "steps": 38}, {"batch_size": 2048, "steps": 8})
 
 
 def of_instep(settings: dict, folder: Path) -> list[float]:
@@ -57,5 +57,5 @@ def measure(settings: dict) -> bool:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as data:
         write_fashion(Path(data), shards=2)
-        met = [measure(settings | {"data": data}) for settings in SETTINGS]
+        met = [measure(settings | {"data": f"{data}/*.tar"}) for settings in SETTINGS]
     raise SystemExit(0 if all(met) else 1)

@@ -49,7 +49,7 @@ def main(settings: dict, store: str) -> None:
     optimizer, ends = job.optimizer(module), []
     scheduler = job.scheduler(optimizer)
     model = DistributedDataParallel(
-        Embedder(module), gradient_as_bucket_view=True, broadcast_buffers=False
+        Embedder(module), gradient_as_bucket_view=True, forward_sync_buffers=False
     )
     for _ in range(plan.steps):
         step = [next(batches) for _ in mine]

@@ -47,7 +47,9 @@ def push(gradients: list[torch.Tensor]) -> torch.futures.Future:
             server.ends.append(time.time())
             server.arrived = 0
             # Only an asynchronous server can step again while an answer is on its way.
-            server.weights = [p.detach() if server.waits else p.detach().clone() for p in parameters]
+            server.weights = [
+                p.detach() if server.waits else p.detach().clone() for p in parameters
+            ]
         if server.arrived == 0 or not server.waits:
             server.answer = torch.futures.Future()
             answer.set_result(server.weights if len(server.ends) < server.steps else None)

@@ -21,6 +21,7 @@ class Graphs:
     def __init__(self, model: nn.Module, budget: int) -> None:
         self._model, self._budget = model, budget
         self._kept: dict[Spec, tuple[tuple[Tensor, ...], int]] = {}
+        self._full = False  # Then graphs are neither weighed nor hold anything.
 
     @contextmanager
     def weighing(self) -> Iterator[Scale]:
@@ -28,6 +29,10 @@ class Graphs:
         scale = Scale()
         if not self._budget:
             with torch.no_grad():
+                yield scale
+            return
+        if self._full:
+            with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _unpack):
                 yield scale
             return
         weights = set(map(_address, self._model.parameters()))
@@ -47,14 +52,15 @@ class Graphs:
     def offer(self, spec: Spec, rows: tuple[Tensor, ...], scale: Scale) -> None:
         self._kept.pop(spec, None)
         size, taken = sum(scale.storages.values()), sum(size for _, size in self._kept.values())
-        if self._budget and taken + size <= self._budget:
+        self._full = self._full or taken + size > self._budget
+        if self._budget and not self._full:
             self._kept[spec] = rows, size
 
     def take(self, spec: Spec) -> tuple[Tensor, ...] | None:
         return self._kept.pop(spec, (None,))[0]
 
     def forget(self) -> None:
-        self._kept = {}
+        self._kept, self._full = {}, False
 
 
 def _address(tensor: Tensor) -> int:
