@@ -249,7 +249,7 @@ def test_vit_b_32_has_the_size_of_the_original(folder):
 
 def test_the_same_captions_give_the_same_tokenizer_which_can_spell_anything():
     texts = [caption(number) for number in range(300)]
-    first, *others = [learn_tokenizer(texts, 600) for _ in range(4)]
+    first, *others = [learn_tokenizer(texts, 600)() for _ in range(4)]
     assert all(o.backend_tokenizer.to_str() == first.backend_tokenizer.to_str() for o in others)
     assert first.tokenize("A very RED thing") == ["a</w>", "very</w>", "red</w>", "thing</w>"]
     assert first.decode(first("猫 naïve")["input_ids"], skip_special_tokens=True) == "猫 naïve"

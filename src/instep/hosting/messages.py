@@ -78,6 +78,10 @@ class Stop(Message, frozen=True):
     """The run is over."""
 
 
+def fatal_of(error: InstepError) -> Fatal:
+    return Fatal(str(error), isinstance(error, JobError), isinstance(error, TaintedError))
+
+
 def error_of(fatal: Fatal) -> InstepError:
     kind = JobError if fatal.in_job else TaintedError if fatal.tainted else RunError
     return kind(fatal.error)

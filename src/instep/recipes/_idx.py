@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import http.client
 import math
-import os
 import re
 import struct
 import urllib.request
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 import instep
+from instep.recipes._cache import cache_folder
 
 FILES = (
     "train-images-idx3-ubyte",
@@ -98,8 +98,7 @@ def _read(path: Path, dimensions: int) -> Tensor:
 
 
 def _fetch(download: Download) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache / "instep" / download.name
+    folder = cache_folder(download.name)
     url = download.url
     try:
         folder.mkdir(parents=True, exist_ok=True)

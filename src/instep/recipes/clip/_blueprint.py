@@ -1,6 +1,7 @@
 """Which `transformers` model to build, and what its inputs must be like."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -71,11 +72,11 @@ def find_blueprint(
 def _of_preset(
     preset: Preset, named: str | None, captions: Callable[[int], list[str]]
 ) -> Blueprint:
-    texts = [] if named else captions(100_000)
-
-    def tokenizer() -> Any:
-        return _tokenizer_of(named) if named else learn_tokenizer(texts, preset.vocabulary)
-
+    tokenizer: Callable[[], Any]
+    if named:
+        tokenizer = functools.partial(_tokenizer_of, named)
+    else:
+        tokenizer = learn_tokenizer(captions(100_000), preset.vocabulary)
     words = tokenizer()
     # CLIP reads a text's embedding at its closing token.
     if len(ends := words("")["input_ids"]) < 1 or ends[-1] == 2:

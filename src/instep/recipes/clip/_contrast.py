@@ -14,7 +14,7 @@ from instep.recipes.clip._model import Clip
 from instep.recipes.clip._objectives import Objective, Pairs
 from instep.recipes.clip._samples import Batch, Role
 from instep.recipes.clip._scores import Scorer
-from instep.recipes.clip._tiles import Side
+from instep.recipes.clip._tiles import Side, part
 
 _LEAST = 2  # Pairs. One alone has no negatives.
 
@@ -99,7 +99,7 @@ def _spread(found: Tensor, wanted: Tensor) -> Tensor:
 
 def _pairs_of(rows: Side) -> Side:
     is_pair = rows[0][:, 0] == Role.PAIR
-    return rows if is_pair.all() else tuple(tensor[is_pair] for tensor in rows)
+    return rows if is_pair.all() else part(rows, is_pair)
 
 
 def _compacted(batch: Side, own: slice) -> tuple[Side, slice]:

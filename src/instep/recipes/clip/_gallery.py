@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from instep.recipes.clip._ranking import distinct, scored
 from instep.recipes.clip._scores import Scorer
-from instep.recipes.clip._tiles import Side
+from instep.recipes.clip._tiles import Side, part
 from instep.recipes.clip.data.pairs import Pairs, spread
 from instep.recipes.clip.data.pictures import decode
 
@@ -26,7 +26,7 @@ def draw_retrievals(
         spread(len(found.text_rows), _CAPTIONS),
         set(map(tuple, found.links.tolist())),
     )
-    texts = tuple(tensor[chosen] for tensor in found.texts)
+    texts = part(found.texts, chosen)
     scores = [
         row for _, some in scored(found.images, texts, scorer.late, by_text=True) for row in some
     ]

@@ -51,7 +51,7 @@ def distinct(rows: Side, scorer: Scorer) -> Distinct:
         )
         numbers.append(number)
     links = torch.stack(numbers, dim=1).unique(dim=0)
-    return Distinct(_at(images, firsts[0]), _at(texts, firsts[1]), firsts[0], firsts[1], links)
+    return Distinct(part(images, firsts[0]), part(texts, firsts[1]), firsts[0], firsts[1], links)
 
 
 def scored(images: Side, texts: Side, late: bool, by_text: bool) -> Iterator[tuple[slice, Tensor]]:
@@ -87,14 +87,14 @@ def _class_ranks(rows: Side, scorer: Scorer) -> Tensor:
     """A class is the mean of its prompts' embeddings, or for tokens, of their scores."""
     (images, texts), roles, classes = _main(rows, scorer), rows[0][:, 0], rows[0][:, 2]
     pictures, prompts = roles == Role.PICTURE, roles == Role.PROMPT
-    count, texts = int(classes[prompts].max()) + 1, _at(texts, prompts)
+    count, texts = int(classes[prompts].max()) + 1, part(texts, prompts)
     if not scorer.late:
         sums = (
             texts[0].new_zeros((count, texts[0].shape[1])).index_add(0, classes[prompts], texts[0])
         )
         texts = (functional.normalize(sums, dim=1),)
     ranks = []
-    for own, scores in scored(_at(images, pictures), texts, scorer.late, by_text=False):
+    for own, scores in scored(part(images, pictures), texts, scorer.late, by_text=False):
         if scorer.late:
             scores = scores.new_zeros((len(scores), count)).index_add(1, classes[prompts], scores)
         ranks.append(_rank(scores, functional.one_hot(classes[pictures][own], count).bool()))
@@ -110,7 +110,3 @@ def _rank(scores: Tensor, is_right: Tensor) -> Tensor:
 def _main(rows: Side, scorer: Scorer) -> tuple[Side, Side]:
     images, texts, _ = sides(rows, scorer)
     return images[:1], (texts[0], texts[-1]) if scorer.late else texts[:1]
-
-
-def _at(side: Side, rows: Tensor) -> Side:
-    return tuple(tensor[rows] for tensor in side)

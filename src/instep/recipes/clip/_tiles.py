@@ -29,7 +29,7 @@ def tiles(rows: slice, columns: slice, cost: int = 1) -> Iterator[tuple[slice, s
             yield i, j
 
 
-def part(side: Side, rows: slice) -> Side:
+def part(side: Side, rows: slice | Tensor | list[int]) -> Side:
     return tuple(tensor[rows] for tensor in side)
 
 

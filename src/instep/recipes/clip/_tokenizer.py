@@ -1,7 +1,8 @@
 """CLIP's kind of tokenizer, learnt from a data set's own captions."""
 
+import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tokenizers
@@ -11,8 +12,8 @@ _END_OF_WORD = "</w>"
 _START, _END = "<|startoftext|>", "<|endoftext|>"
 
 
-def learn_tokenizer(captions: Iterable[str], most_tokens: int) -> Any:
-    """Byte-level, so it can spell any text. The same captions always give the same tokenizer."""
+def learn_tokenizer(captions: Iterable[str], most_tokens: int) -> Callable[[], Any]:
+    """Returns its maker. It can spell any text, and the same captions always give the same one."""
     blank, alphabet = (
         transformers.CLIPTokenizer().backend_tokenizer,
         sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()),
@@ -31,4 +32,5 @@ def learn_tokenizer(captions: Iterable[str], most_tokens: int) -> Any:
     learner.train_from_iterator((caption[:2000] for caption in captions), trainer)
     model = json.loads(learner.to_str())["model"]
     vocabulary = model["vocab"] | {_START: len(model["vocab"]), _END: len(model["vocab"]) + 1}
-    return transformers.CLIPTokenizer(vocab=vocabulary, merges=list(map(tuple, model["merges"])))
+    merges = list(map(tuple, model["merges"]))
+    return functools.partial(transformers.CLIPTokenizer, vocab=vocabulary, merges=merges)

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from instep.events import Log
+from instep.hosting.rules import CALM_STEPS
 from instep.hosting.speeds import share_out
 from instep.plan import Progress
 from instep.server.control.leases import Lease, Leases, Work
 from instep.server.control.setup import Setup
 
-_CALM_STEPS = 4  # Without a moved buffer, before trainers work side by side again.
 _USUAL_BOUND = 4
 _LOOKED_AHEAD = 4  # Batches, for a trainer that has failed at the first ones.
 
@@ -26,7 +26,7 @@ class MovedBuffers:
         self.step: int | None = None  # The last in which one did.
 
     def lately(self, step: int) -> bool:
-        return self.step is not None and step <= self.step + _CALM_STEPS
+        return self.step is not None and step <= self.step + CALM_STEPS
 
     def note(self, name: str, step: int) -> None:
         if self.step is None:

@@ -12,11 +12,12 @@ from typing import Any
 
 import msgspec
 
-from instep.errors import JobError, RunError, TaintedError
+from instep.errors import RunError
 from instep.events import Evaluated, Log, Stepped
 from instep.hosting import news as a
 from instep.hosting.ledger import Ledger, Records
-from instep.hosting.messages import Facts, Fatal, Logs, Retiring, error_of
+from instep.hosting.messages import Facts, Fatal, Logs, Retiring, error_of, fatal_of
+from instep.hosting.rules import COMING_SECONDS, HERE
 from instep.net.membership import Membership
 from instep.net.message import Message
 from instep.net.peers import Closed, Dropped, Heard, Peer, Refused, Say
@@ -25,10 +26,9 @@ from instep.server.control import messages as m
 from instep.server.control.driver import Driver
 from instep.server.control.followers import Followers
 from instep.server.control.setup import Setup
-from instep.server.control.status import HERE, describe_run
+from instep.server.control.status import describe_run
 
 _ORPHAN_TIMEOUTS = 24  # That a host of trainers waits for a leader.
-_COMING_SECONDS = 60.0  # For a host that was still loading the job when the run ended.
 _SERVERS_OWN = ("optimizer", "optimizer group", "scheduler", "parameter", "buffer")
 
 
@@ -66,7 +66,7 @@ class Host:
     def deadline(self) -> float | None:
         times = [self.membership.deadline, self._search_at]
         times += self.driver.deadlines if self.driver else []
-        times += [self._ended_at + _COMING_SECONDS] if self._end else []
+        times += [self._ended_at + COMING_SECONDS] if self._end else []
         return min((time for time in times if time and time > self._now), default=None)
 
     def start(self, addresses: Iterable[str], founder: bool) -> None:
@@ -213,8 +213,7 @@ class Host:
             step, digest, model = outcome.step, outcome.digest, list(outcome.model)
             self._over = m.Over(step=step, digest=digest, exact=outcome.exact, pieces=model)
         elif (error := end.error) is not None:
-            kinds = isinstance(error, JobError), isinstance(error, TaintedError)
-            self._over = m.Over(failure=Fatal(str(error), *kinds), pieces=[])
+            self._over = m.Over(failure=fatal_of(error), pieces=[])
         self.membership.retire()
         self._tell_the_end(list(self.membership.followers))
 
@@ -348,7 +347,7 @@ class Host:
     def _is_awaited(self) -> bool:
         if self._over is None:
             return self._followers.lack_a_checkpoint
-        coming = self.membership.expects_callers and self._now < self._ended_at + _COMING_SECONDS
+        coming = self.membership.expects_callers and self._now < self._ended_at + COMING_SECONDS
         return bool(self.membership.followers) or coming
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from instep.errors import RunError
 from instep.events import Log
+from instep.hosting.rules import MOST_TRIES, TRIES
 from instep.hosting.speeds import Speeds
 from instep.server.control import messages as m
 
-_LEAST_TRIES, _MOST_TRIES = 3, 9  # The latter while a trainer has not tried.
 _OVERDUE = 4  # Times as long as an idle trainer would have taken.
 _LONGEST_REST = 32  # Timeouts.
 
@@ -102,7 +102,7 @@ class Leases:
             servers=self.contacts,
             then=then,
             held=held,
-            last_try=self._troubles.get(lease.work, _Trouble()).errors >= _LEAST_TRIES - 1,
+            last_try=self._troubles.get(lease.work, _Trouble()).errors >= TRIES - 1,
             sizes=tuple(sum(map(len, part)) for part in parts),
             pieces=[piece for part in parts for piece in part],
         )
@@ -134,7 +134,7 @@ class Leases:
         trouble = self._strike(lease, rest=self.trainers[lease.trainer].strikes > 0)
         trouble.errors += 1
         untried = self.trainers.keys() - set(trouble.trainers)
-        if trouble.errors >= (_MOST_TRIES if untried else _LEAST_TRIES):
+        if trouble.errors >= (MOST_TRIES if untried else TRIES):
             raise RunError(f"{_name(lease.work)} failed {trouble.errors} times.\n{message.error}")
         note = f"{_name(lease.work)} failed, and is dealt again.\n{message.error}"
         self._log(Log("WARNING", note, worker=lease.trainer))

@@ -5,12 +5,11 @@ from typing import Any
 
 from instep.hosting.ledger import Ledger
 from instep.hosting.news import SERVER, role_of
+from instep.hosting.rules import HERE
 from instep.hosting.status import RECENT_STEPS, describe, share_of
 from instep.net.membership import Membership
 from instep.server.control.driver import Driver
 from instep.server.control.setup import Setup
-
-HERE = ""  # In place of a link, for the leading host's own workers.
 
 
 def describe_run(

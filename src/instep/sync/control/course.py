@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from instep.events import Log, Record
 from instep.hosting import verdicts
+from instep.hosting.rules import CALM_STEPS
 from instep.plan import Progress
 from instep.sync.control.messages import Facts, Kind, Round
 from instep.sync.control.setup import Setup
 
-_CALM_STEPS = 4  # Without a moved buffer, before micro-batches are trusted to run unchained again.
 _MOST_UNALIGNED = 32  # Steps. The gap doubles up to this while mixed hardware is found to agree.
 
 
@@ -48,7 +48,7 @@ class Course:
         if not (round_ := Round(self._rounds, kind, self.progress.step)).trains:
             return round_
         step = self.progress.step + 1
-        chained = self._moved_at is not None and step <= self._moved_at + _CALM_STEPS
+        chained = self._moved_at is not None and step <= self._moved_at + CALM_STEPS
         return Round(self._rounds, kind, step, chained, max(self._gathered - 1, 0))
 
     def buffer_moved(self, round_: Round, name: str) -> None:

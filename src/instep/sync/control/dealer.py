@@ -11,13 +11,13 @@ from itertools import islice
 
 from instep.errors import RunError
 from instep.events import Log
+from instep.hosting.rules import MOST_TRIES, TRIES
 from instep.hosting.speeds import Speeds, share_out
 from instep.sync.control.actions import Action, Send
 from instep.sync.control.messages import Deal, Failed, Kind, Recall, Round
 from instep.sync.control.roster import Roster
 from instep.tree import Node
 
-TRIES, _MOST_TRIES = 3, 9  # The latter while some host has not had one.
 _SLACK = 0.1  # Seconds that a micro-batch may run beyond twice its usual time, and not be late.
 _BLIND_SECONDS = 5.0  # The same, while no time is known.
 _MARGIN = 1.25  # A helper must be sooner by a quarter of a micro-batch: estimates are rough.
@@ -172,7 +172,7 @@ class Dealer:
         host, hosts = members[member].host, self._roster.hosts()
         failures.append((member, host, message.error))
         untried = hosts - {failure[1] for failure in failures}
-        if len(failures) >= (_MOST_TRIES if untried else TRIES):
+        if len(failures) >= (MOST_TRIES if untried else TRIES):
             places = ", ".join(sorted({failure[0] for failure in failures}))
             raise RunError(
                 f"{self._name(message.number)} failed {len(failures)} times, on {places}.\n"

@@ -11,10 +11,11 @@ from typing import Any, get_args
 
 import msgspec
 
-from instep.errors import InstepError, JobError, RunError, TaintedError
+from instep.errors import InstepError, RunError
 from instep.events import Evaluated, Log, Stepped
 from instep.hosting.ledger import Ledger
-from instep.hosting.messages import error_of
+from instep.hosting.messages import error_of, fatal_of
+from instep.hosting.rules import HERE
 from instep.net.membership import Membership
 from instep.net.message import Message
 from instep.net.peers import Closed, Dropped, Heard, Peer, Refused, Say
@@ -26,7 +27,7 @@ from instep.sync.control.journal import event_for
 from instep.sync.control.office import Office
 from instep.sync.control.parting import Parting
 from instep.sync.control.saver import Saver
-from instep.sync.control.setup import HERE, Setup
+from instep.sync.control.setup import Setup
 from instep.sync.control.status import describe_run
 
 _FOR_THE_DRIVER = get_args(m.ToDriver)
@@ -336,9 +337,8 @@ class Host:
         if (outcome := end.outcome) is not None:
             over = m.Over(outcome.step, outcome.digest, outcome.exact, pieces=list(outcome.model))
         else:
-            in_job, tainted = isinstance(end.error, JobError), isinstance(end.error, TaintedError)
-            failure = m.Fatal(str(end.error), in_job, tainted)
-            over = m.Over(0, "", failure=failure, pieces=[])
+            assert end.error is not None
+            over = m.Over(0, "", failure=fatal_of(end.error), pieces=[])
         self.adrift()
         self.membership.retire()
         self._part(end, over).tell(list(self.membership.followers))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from instep.errors import TaintedError
+from instep.hosting.rules import COMING_SECONDS
 from instep.net.membership import Membership
 from instep.net.peers import Say
 from instep.sync.control.actions import Action, End
@@ -11,7 +12,6 @@ from instep.sync.control.messages import Over
 from instep.sync.control.saver import Saver
 
 _STANDING_SECONDS = 7.0  # For a worker to come out of its micro-batch.
-_COMING_SECONDS = 60.0  # For a host that was still loading the job when the run ended.
 
 
 class Parting:
@@ -39,8 +39,8 @@ class Parting:
         self.deadline = None
         if self._ended or not self._saved(now) or self._membership.followers:
             return
-        if self._membership.expects_callers and now < self._since + _COMING_SECONDS:
-            self.deadline = self._since + _COMING_SECONDS
+        if self._membership.expects_callers and now < self._since + COMING_SECONDS:
+            self.deadline = self._since + COMING_SECONDS
             return
         self._ended = True
         self._membership.leave()

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from instep.errors import RunError
 from instep.events import Log
+from instep.hosting.rules import HERE
 from instep.sync.control.actions import Action, Send
 from instep.sync.control.messages import Broken, Profile, Regroup, Transport
-from instep.sync.control.setup import HERE
 
 _MOST_BREAKS = 5  # Of groups in a row, with no member lost to explain them.
 _BACKLOG_BYTES = 256 * 2**20  # Of totals that a member has yet to apply.

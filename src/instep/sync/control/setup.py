@@ -5,8 +5,6 @@ from typing import Literal
 
 from instep.sync.control.messages import Facts
 
-HERE = ""  # In place of a link, for the leading host's own workers.
-
 Task = Literal["train", "evaluate", "predict"]
 
 

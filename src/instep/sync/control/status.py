@@ -3,10 +3,11 @@
 from typing import Any
 
 from instep.hosting.ledger import Ledger
+from instep.hosting.rules import HERE
 from instep.hosting.status import RECENT_STEPS, describe, share_of
 from instep.net.membership import Membership
 from instep.sync.control.office import Office
-from instep.sync.control.setup import HERE, Setup
+from instep.sync.control.setup import Setup
 
 
 def describe_run(

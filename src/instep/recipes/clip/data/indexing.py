@@ -9,13 +9,13 @@ import os
 import tarfile
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO
 
 import filelock
 import msgspec
 
 import instep
+from instep.recipes._cache import cache_folder
 from instep.recipes.clip.data.files import reached
 from instep.recipes.clip.data.pairs import PICTURES, Reading, shown
 
@@ -57,8 +57,7 @@ class Index:
         key = hashlib.sha256(
             ascii([FORMAT, url, info.get("size"), marks, columns]).encode()
         ).hexdigest()
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._file = cache / "instep" / "shards" / key[:32]
+        self._file = cache_folder("shards") / key[:32]
 
     def summary(self, wait: bool) -> Summary | None:
         """None if another process is indexing it, and this one need not `wait`."""

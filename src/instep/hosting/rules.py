@@ -1,0 +1,6 @@
+"""What the drivers and hosts of all strategies hold alike."""
+
+HERE = ""  # In place of a link, for the leading host's own workers.
+TRIES, MOST_TRIES = 3, 9  # At work that fails. The latter while someone has not had one.
+COMING_SECONDS = 60.0  # That a run which has ended waits for a host that is still loading the job.
+CALM_STEPS = 4  # Without a moved buffer, before micro-batches run side by side again.
