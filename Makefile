@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test horovod lint benchmarks
 
 demo: .venv/demo-ready
 	$(BIN)/instep train digits --workers 3
 
 test: .venv/dev-ready
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+horovod: .venv/horovod-ready
+	$(BIN)/pytest -q -m horovod
 
 lint: .venv/dev-ready
 	$(BIN)/ruff check .
@@ -47,5 +50,20 @@ $(BIN)/pip:
 	touch $@
 
 .venv/dev-ready: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) ".[clip,recipes,ray,dev]"
+	$(INSTALL) ".[8bit,clip,deepspeed,lm,recipes,ray,dev]"
 	touch $@ .venv/demo-ready
+
+# Horovod 0.28.1 asks for C++14, and torch's headers need 17.
+.venv/horovod-ready: | .venv/dev-ready
+	rm -rf .venv/horovod-source
+	$(BIN)/python -m pip install --quiet setuptools wheel
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary horovod --no-build-isolation \
+		--dest .venv/horovod-source horovod==0.28.1
+	cd .venv/horovod-source && tar --extract --strip-components 1 --file horovod-0.28.1.tar.gz
+	cd .venv/horovod-source && sed -i 's/CMAKE_CXX_STANDARD 14/CMAKE_CXX_STANDARD 17/' \
+		CMakeLists.txt horovod/torch/CMakeLists.txt
+	HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 HOROVOD_WITHOUT_MXNET=1 \
+		HOROVOD_WITHOUT_TENSORFLOW=1 \
+		$(BIN)/python -m pip install --quiet --no-build-isolation .venv/horovod-source
+	rm -rf .venv/horovod-source
+	touch $@
