@@ -1,19 +1,23 @@
-"""The IDX reader and downloader, and the recipes on real data."""
+"""The IDX reader and downloader, the recipes on real data, and their optimizers."""
 
 import dataclasses
 import functools
 import gzip
 import hashlib
 import http.server
+import importlib
 import struct
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 import torch
+from plain import plain_loop
 
 import instep
-from instep.recipes import _idx, fashion_mnist, mnist
+from instep.recipes import _idx, digits, fashion_mnist, mnist
+from instep.recipes._optimizers import find_adamw
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 needs_fashion = pytest.mark.skipif(not FASHION.is_dir(), reason="needs dataset-fashion-mnist")
@@ -118,3 +122,43 @@ def test_fashion_mnist_learns():
     job = dataclasses.replace(fashion_mnist.job(epochs=1), epochs=None, steps=40)
     (evaluation,) = instep.train(job, workers=2).evaluations
     assert evaluation["samples"] == 10_000 and evaluation["accuracy"] > 0.7
+
+
+@pytest.mark.parametrize("recipe", ["digits", "mnist", "fashion_mnist", "clip"])
+def test_each_recipe_takes_a_step_with_8_bit_adam(tmp_path, recipe):
+    write(tmp_path)
+    # The plain loop knows no shared losses, which global negatives need.
+    settings = {"digits": {}, "clip": {"negatives": "local"}}.get(recipe, {"data": str(tmp_path)})
+    build = importlib.import_module(f"instep.recipes.{recipe}").job
+    job = build(optimizer="adamw8bit", batch_size=4, micro_batch_size=4, **settings)
+    trained = plain_loop(dataclasses.replace(job, shuffle=False, epochs=None, steps=1))
+    torch.manual_seed(job.seed)
+    pairs = zip(trained.model.parameters(), job.model().parameters(), strict=True)
+    after, before = max(pairs, key=lambda pair: pair[0].numel())
+    assert trained.optimizer.state[after]["state1"].dtype == torch.uint8
+    assert after.isfinite().all() and not torch.equal(after, before)
+
+
+def test_an_optimizer_that_is_unknown_or_missing_is_named(monkeypatch):
+    with pytest.raises(instep.JobError, match="one of adamw, adamw8bit, not 'adam8'"):
+        digits.job(optimizer="adam8")
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(instep.JobError, match="pip install bitsandbytes"):
+        digits.job(optimizer="adamw8bit")
+
+
+def test_importing_bitsandbytes_is_silent_and_fetches_no_kernel(tmp_path, monkeypatch, caplog):
+    """A stand-in does what the real one does on only some CPUs."""
+    (tmp_path / "kernels.py").write_text("raise SystemExit('the hub would have been asked')")
+    (tmp_path / "bitsandbytes.py").write_text(
+        "import logging\n"
+        "logger = logging.getLogger('bitsandbytes.backends.cpu.ops')\n"
+        "try: import kernels\n"
+        "except ImportError: logger.warning('Failed to load CPU gemm_4bit_forward')\n"
+        "logger.warning('something else')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)  # So that the stand-in goes afterwards.
+    del sys.modules["bitsandbytes"]
+    find_adamw("adamw8bit")
+    assert caplog.messages == ["something else"] and "kernels" not in sys.modules

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import instep
+from instep.recipes._optimizers import find_adamw
 
 
 class Pictures:
@@ -54,10 +55,17 @@ def loss(model: nn.Module, batch: tuple[Tensor, Tensor]) -> instep.Loss:
 
 
 def classifier_job(
-    train: Pictures, test: Pictures, *, width: int, lr: float, epochs: int, **options: Any
+    train: Pictures,
+    test: Pictures,
+    *,
+    width: int,
+    lr: float,
+    optimizer: str,
+    epochs: int,
+    **options: Any,
 ) -> instep.Job:
     """AdamW with a warm-up and a linear decay, evaluated after each epoch."""
-    side = test[0][0].shape[-1]
+    side, adamw = test[0][0].shape[-1], find_adamw(optimizer)
     per_epoch = -(-len(train) // max(options["batch_size"], 1))
     steps = epochs * per_epoch
 
@@ -66,8 +74,8 @@ def classifier_job(
 
     return instep.Job(
         model=lambda: convolutional_net(side, width, dropout=0.25),
-        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr, weight_decay=0.05),
-        scheduler=lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, rate),
+        optimizer=lambda model: adamw(model.parameters(), lr, weight_decay=0.05),
+        scheduler=lambda built: torch.optim.lr_scheduler.LambdaLR(built, rate),
         data=train,
         loss=loss,
         epochs=epochs,

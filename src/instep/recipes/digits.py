@@ -12,6 +12,7 @@ def job(
     batch_size: int = 128,
     micro_batch_size: int = 32,
     lr: float = 5e-3,
+    optimizer: str = "adamw",
     seed: int = 0,
     precision: str = "fp32",
 ) -> instep.Job:
@@ -32,6 +33,7 @@ def job(
         Pictures(pictures[held_out], labels[held_out]),
         width=16,
         lr=lr,
+        optimizer=optimizer,
         epochs=epochs,
         batch_size=batch_size,
         micro_batch_size=micro_batch_size,

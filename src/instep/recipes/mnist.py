@@ -23,6 +23,7 @@ def job(
     batch_size: int = 256,
     micro_batch_size: int = 64,
     lr: float = 3e-3,
+    optimizer: str = "adamw",
     seed: int = 0,
     precision: str = "fp32",
 ) -> instep.Job:
@@ -33,6 +34,7 @@ def job(
         Pictures(*test),
         width=16,
         lr=lr,
+        optimizer=optimizer,
         epochs=epochs,
         batch_size=batch_size,
         micro_batch_size=micro_batch_size,

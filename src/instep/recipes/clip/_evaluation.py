@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 import instep
+from instep.recipes._settings import path_of
 from instep.recipes.clip._blueprint import Blueprint, find_blueprint
 from instep.recipes.clip._contrast import Contrast, embed
 from instep.recipes.clip._gallery import draw_retrievals
-from instep.recipes.clip._inputs import Held, held_out, path_of, reading_of
+from instep.recipes.clip._inputs import Held, held_out, reading_of
 from instep.recipes.clip._model import Clip, Form
 from instep.recipes.clip._objectives import Softmax
 from instep.recipes.clip._ranking import figures

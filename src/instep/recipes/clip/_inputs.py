@@ -1,12 +1,12 @@
 """A job's three kinds of data, from their settings."""
 
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import instep
+from instep.recipes._settings import chosen
 from instep.recipes.clip._samples import Classes
 from instep.recipes.clip.data import digits
 from instep.recipes.clip.data.folders import read_classes
@@ -62,17 +62,6 @@ def reading_of(
 ) -> Reading:
     skip = chosen("bad_samples", bad_samples, ("error", "skip")) == "skip"
     return Reading(skip=skip, image_column=image, caption_column=caption, encoding=encoding)
-
-
-def chosen(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    if value not in choices:
-        listed = ", ".join(choice for choice in choices if choice)
-        raise instep.JobError(f"{name} must be one of {listed}, not {value!r}")
-    return value
-
-
-def path_of(place: str | os.PathLike[str] | None) -> str | None:
-    return None if place is None else os.fspath(place)
 
 
 def _templates(given: str | None, reading: Reading) -> Sequence[str]:

@@ -3,15 +3,16 @@
 import functools
 import math
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import instep
+from instep.recipes._optimizers import MakeOptimizer, cosine_schedule, decay_groups, find_adamw
+from instep.recipes._settings import chosen, path_of
 from instep.recipes.clip._blueprint import find_blueprint
 from instep.recipes.clip._contrast import Contrast, embed
 from instep.recipes.clip._export import export_model, export_retrievals
-from instep.recipes.clip._inputs import chosen, held_out, path_of, reading_of, training_pairs
+from instep.recipes.clip._inputs import held_out, reading_of, training_pairs
 from instep.recipes.clip._model import Clip, Form
 from instep.recipes.clip._objectives import Cloob, Objective, Sigmoid, Softmax
 from instep.recipes.clip._ranking import figures
@@ -51,6 +52,7 @@ def job(
     steps: int | None = None,
     batch_size: int = 128,
     micro_batch_size: int = 64,
+    optimizer: str = "adamw",
     lr: float | None = None,
     warmup: int | None = None,
     weight_decay: float = 0.1,
@@ -67,6 +69,7 @@ def job(
     _check_numbers(crop=crop, temperature=temperature, lr=lr, warmup=warmup, decay=weight_decay)
     if 0 < (rivals := min(batch_size, micro_batch_size) if local else batch_size) < 2:
         raise instep.JobError(f"a batch of {rivals} has no negatives")
+    adamw = find_adamw(optimizer, fused=True)
     frozen = _FROZEN[chosen("freeze", freeze, tuple(_FROZEN))]
     reading = reading_of(bad_samples, image_column, caption_column, encoding)
     pairs, held = training_pairs(
@@ -102,8 +105,8 @@ def job(
 
     return instep.Job(
         model=lambda: Clip(blueprint, form),
-        optimizer=lambda built: _optimizer(built, rate, weight_decay),
-        scheduler=lambda optimizer: _scheduler(optimizer, total, warmup),
+        optimizer=lambda built: _optimizer(adamw, built, rate, weight_decay),
+        scheduler=lambda built: cosine_schedule(built, total, warmup),
         data=Samples(pairs, None, blueprint.side, reading.skip, crop),
         collate=collate,
         loaders=loaders,
@@ -142,27 +145,12 @@ def _objective(loss: str, scorer: Scorer, beta: float) -> Objective:
     return Sigmoid() if loss == "siglip" else Softmax(scorer, leave_one_out=loss == "infoloob")
 
 
-def _optimizer(model: Clip, lr: float, weight_decay: float) -> torch.optim.Optimizer:
-    """Norms, biases and the temperature have fewer than two dimensions, and no decay."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if p.ndim >= 2], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.ndim < 2], "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, lr, betas=(0.9, 0.98), eps=1e-6, fused=True)
+def _optimizer(
+    adamw: MakeOptimizer, model: Clip, lr: float, weight_decay: float
+) -> torch.optim.Optimizer:
+    optimizer = adamw(decay_groups(model, weight_decay), lr, betas=(0.9, 0.98), eps=1e-6)
     optimizer.register_step_post_hook(lambda *_: model.clamp())
     return optimizer
-
-
-def _scheduler(optimizer: torch.optim.Optimizer, steps: int, warmup: int | None) -> Any:
-    rising = min(steps // 10, 2000) if warmup is None else warmup
-
-    def rate(step: int) -> float:
-        if step < rising:
-            return (step + 1) / rising
-        return (1 + math.cos(math.pi * (step - rising) / max(steps - rising, 1))) / 2
-
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, rate)
 
 
 def _graph_bytes(megabytes: int | None) -> int:
