@@ -18,7 +18,7 @@ from instep.errors import JobError
 from instep.job import Job
 from instep.launch.settings import arguments_for
 
-RECIPES = ("digits", "mnist", "fashion-mnist", "clip")
+RECIPES = ("digits", "mnist", "fashion-mnist", "clip", "lm")
 _MODULE = "__job__"  # Not "__main__": the file's own call of `instep.train` must not run.
 
 

@@ -4,11 +4,10 @@
 Every other module in here is private.
 """
 
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-import instep
+from instep.recipes._settings import extra_needed
 
 if TYPE_CHECKING:
     from instep.recipes.clip._evaluation import evaluate
@@ -25,10 +24,5 @@ def __getattr__(name: str) -> Any:
     return _job.job if name == "job" else _evaluation.evaluate
 
 
-@contextlib.contextmanager
-def _extra_needed() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        note = 'run `pip install ".[clip]"` in your copy of instep'
-        raise instep.JobError(f"CLIP needs {error.name}: {note}") from None
+def _extra_needed() -> AbstractContextManager[None]:
+    return extra_needed("CLIP", "clip")

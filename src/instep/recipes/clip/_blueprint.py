@@ -1,17 +1,16 @@
 """Which `transformers` model to build, and what its inputs must be like."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 import instep
+from instep.recipes._hub import load_config, load_tokenizer, load_weights, loading, located
 from instep.recipes.clip._tokenizer import learn_tokenizer
 
 
@@ -99,8 +98,8 @@ def _tower(width: int, layers: int, heads: int) -> dict[str, Any]:
 
 
 def _of_checkpoint(name: str) -> Blueprint:
-    name = _located(name)
-    config = _config_of(name, f" The presets are {', '.join(PRESETS)}.")
+    name = located(name)
+    config = load_config(name, f" The presets are {', '.join(PRESETS)}.")
     if config.model_type not in _WHOLE:
         note = "give it as image_encoder or text_encoder"
         raise instep.JobError(f"{name} is a {config.model_type} model, and not a CLIP: {note}")
@@ -117,8 +116,8 @@ def _of_checkpoint(name: str) -> Blueprint:
 
 
 def _of_encoders(image: str, text: str) -> Blueprint:
-    image, text = _located(image), _located(text)
-    configs = [_config_of(name) for name in (image, text)]
+    image, text = located(image), located(text)
+    configs = [load_config(name) for name in (image, text)]
     if configs[1].is_encoder_decoder:
         raise instep.JobError(
             f"{text} is an encoder with a decoder: choose one that is only an encoder"
@@ -145,22 +144,12 @@ def _of_encoders(image: str, text: str) -> Blueprint:
     return Blueprint(build, lambda: _tokenizer_of(text), context=context, **pixels)
 
 
-def _located(name: str) -> str:
-    """A run folder stands for its export."""
-    path = Path(name).expanduser().absolute()
-    if (path / "run.json").exists():
-        if not (path / "export").is_dir():
-            raise instep.JobError(f"the run in {name} has no export, which it gets as it finishes")
-        return str(path / "export")
-    return str(path) if path.exists() else name
-
-
 def _context_of(config: Any) -> int:
     return min(_CONTEXT, getattr(config, "max_position_embeddings", _CONTEXT))
 
 
 def _pixels_of(name: str, config: Any) -> dict[str, Any]:
-    with _loading(f"the image processor of {name}"):
+    with loading(f"the image processor of {name}"):
         settings = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
     size = settings.get("crop_size") or settings.get("size") or getattr(config, "image_size", 224)
     return {
@@ -170,40 +159,17 @@ def _pixels_of(name: str, config: Any) -> dict[str, Any]:
     }
 
 
-def _config_of(name: str, hint: str = "") -> Any:
-    with _loading(f"the model {name}", hint):
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-
-
 def _weights_of(name: str) -> Any:
     """Parameters that the checkpoint lacks, such as a pooler's, are marked `untrained`."""
-    transformers.logging.disable_progress_bar()
-    with _loading(f"the weights of {name}"):
-        model, report = transformers.AutoModel.from_pretrained(
-            name,
-            dtype="float32",
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+    model, missing = load_weights(transformers.AutoModel, name)
     for key, parameter in model.named_parameters():
-        parameter.untrained = key in report["missing_keys"]
+        parameter.untrained = key in missing
     return model
 
 
 def _tokenizer_of(name: str) -> Any:
-    with _loading(f"the tokenizer of {name}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = load_tokenizer(name)
     tokenizer.padding_side = "right"
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
-
-
-@contextlib.contextmanager
-def _loading(what: str, hint: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise instep.JobError(f"cannot load {what}: {reason}.{hint}") from None

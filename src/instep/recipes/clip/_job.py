@@ -8,7 +8,7 @@ import torch
 
 import instep
 from instep.recipes._optimizers import MakeOptimizer, cosine_schedule, decay_groups, find_adamw
-from instep.recipes._settings import chosen, path_of
+from instep.recipes._settings import check_rates, chosen, path_of, require
 from instep.recipes.clip._blueprint import find_blueprint
 from instep.recipes.clip._contrast import Contrast, embed
 from instep.recipes.clip._export import export_model, export_retrievals
@@ -66,7 +66,9 @@ def job(
     scorer = Scorer(late=chosen("loss", loss.lower(), LOSSES) == "filip", extra=extra_projections)
     objective, local = _objective(loss := loss.lower(), scorer, beta), negatives == "local"
     chosen("negatives", negatives, ("global", "local"))
-    _check_numbers(crop=crop, temperature=temperature, lr=lr, warmup=warmup, decay=weight_decay)
+    for name, value in ("crop", crop), ("temperature", temperature):
+        require(name, value, value is None or 0.01 <= value <= 1, "from 0.01 to 1")
+    check_rates(lr, warmup, weight_decay)
     if 0 < (rivals := min(batch_size, micro_batch_size) if local else batch_size) < 2:
         raise instep.JobError(f"a batch of {rivals} has no negatives")
     adamw = find_adamw(optimizer, fused=True)
@@ -159,22 +161,3 @@ def _graph_bytes(megabytes: int | None) -> int:
     if torch.cuda.is_available():
         return int(torch.cuda.get_device_properties().total_memory // 3)
     return _GRAPH_BYTES_ON_A_CPU
-
-
-def _check_numbers(
-    crop: float, temperature: float | None, lr: float | None, warmup: int | None, decay: float
-) -> None:
-    for name, value, fits, wanted in (
-        ("crop", crop, 0.01 <= crop <= 1, "from 0.01 to 1"),
-        (
-            "temperature",
-            temperature,
-            temperature is None or 0.01 <= temperature <= 1,
-            "from 0.01 to 1",
-        ),
-        ("lr", lr, lr is None or 0 < lr < math.inf, "above 0"),
-        ("warmup", warmup, warmup is None or warmup >= 0, "0 or more"),
-        ("weight_decay", decay, 0 <= decay < math.inf, "0 or more"),
-    ):
-        if not fits:
-            raise instep.JobError(f"{name} must be {wanted}, not {value}")

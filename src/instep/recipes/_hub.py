@@ -1,0 +1,54 @@
+"""Loading from Hugging Face's hub or a folder: safetensors only, and no code of a model's own."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import transformers
+
+import instep
+
+
+def located(name: str) -> str:
+    """A run folder stands for its export."""
+    path = Path(name).expanduser().absolute()
+    if (path / "run.json").exists():
+        if not (path / "export").is_dir():
+            raise instep.JobError(f"the run in {name} has no export, which it gets as it finishes")
+        return str(path / "export")
+    return str(path) if path.exists() else name
+
+
+def load_config(name: str, hint: str = "") -> Any:
+    with loading(f"the model {name}", hint):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def load_weights(auto_class: Any, name: str) -> tuple[Any, set[str]]:
+    """The model in fp32, and the names of the parameters that its checkpoint lacks."""
+    transformers.logging.disable_progress_bar()
+    with loading(f"the weights of {name}"):
+        model, report = auto_class.from_pretrained(
+            name,
+            dtype="float32",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    return model, set(report["missing_keys"])
+
+
+def load_tokenizer(name: str, hint: str = "") -> Any:
+    with loading(f"the tokenizer of {name}", hint):
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+@contextlib.contextmanager
+def loading(what: str, hint: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, safetensors.SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise instep.JobError(f"cannot load {what}: {reason}.{hint}") from None
