@@ -43,7 +43,7 @@ class Blueprint:
         if gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise instep.JobError(f"a {type(model).__name__} has no gradient_checkpointing")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable()
         return model.train()
 
     def export(self, model: Any, folder: Path) -> None:

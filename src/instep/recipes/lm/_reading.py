@@ -102,7 +102,8 @@ def _records(file: IO[str], path: Path, field: str | None) -> Iterator[Passage]:
         if not (line := _checked(line, path, number).removeprefix("\ufeff")).strip():
             continue
         record = _parsed(line, place)
-        if field is None and "completion" in record:
+        paired = "completion" in record or ("prompt" in record and "text" not in record)
+        if paired and field is None:
             prompt, completion = (_text(record, name, place) for name in ("prompt", "completion"))
             yield Passage(completion, prompt=prompt, place=place)
         else:
