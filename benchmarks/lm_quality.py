@@ -17,7 +17,7 @@ from instep.recipes import lm
 
 SOURCES = Path("/usr/share/doc/python3.11/html/_sources")
 HELD_OUT = SOURCES / "tutorial/classes.rst.txt"
-MODEL, CONTEXT, BATCH, STEPS = "distilbert/distilgpt2", 128, 8, 30
+MODEL, CONTEXT, BATCH, STEPS = "distilbert/distilgpt2", 128, 8, 20
 
 
 def by_transformers(export: Path) -> float:

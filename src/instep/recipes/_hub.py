@@ -1,6 +1,7 @@
 """Loading from Hugging Face's hub or a folder: safetensors only, and no code of a model's own."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,9 @@ def load_tokenizer(name: str, hint: str = "") -> Any:
 
 @contextlib.contextmanager
 def loading(what: str, hint: str = "") -> Iterator[None]:
+    # A worker logs from INFO up, at which the hub's client has a line for each request.
+    if (requests := logging.getLogger("httpx2")).level == logging.NOTSET:
+        requests.setLevel(logging.WARNING)
     try:
         yield
     except (OSError, ValueError, safetensors.SafetensorError) as error:
