@@ -158,6 +158,7 @@ def test_importing_bitsandbytes_is_silent_and_fetches_no_kernel(tmp_path, monkey
         "logger.warning('something else')\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)  # So that the stand-in goes afterwards.
     del sys.modules["bitsandbytes"]
     find_adamw("adamw8bit")
