@@ -309,11 +309,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def differentiate(mean: Tensor, factor: float) -> None:
+def check_differentiable(mean: Tensor) -> None:
     if not mean.requires_grad:
         raise JobError(
             "the loss has no gradient: it must be computed from the model's trainable parameters"
         )
+
+
+def differentiate(mean: Tensor, factor: float) -> None:
+    check_differentiable(mean)
     (mean.to(torch.promote_types(mean.dtype, torch.float32)) * factor).backward()
 
 

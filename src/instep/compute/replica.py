@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from instep.compute.buffers import Buffers
 from instep.compute.layout import Layout
+from instep.compute.optimizers import is_of_bitsandbytes
 from instep.compute.seeding import seed_construction, seed_generators
 from instep.compute.tally import Tally, add_gradients
 from instep.errors import JobError
@@ -55,6 +57,10 @@ class Replica:
         if not placed or all(parameter.is_cpu for parameter in self.model.parameters()):
             self.model.to(device)
         self.start_over()
+        if is_of_bitsandbytes(self.optimizer):
+            # Its first step would do this, and a worker that joined later would round differently.
+            for parameter in self.model.parameters():
+                parameter.data = parameter.data.contiguous()
         self.scale = LossScale() if job.precision == "fp16" else None
         self.layout = Layout(
             self.model, [p for g in self.optimizer.param_groups for p in g["params"]]
@@ -75,6 +81,13 @@ class Replica:
             raise JobError(f"scheduler must return an object with step(), not a {kind}")
         self.schedule = _schedule(self.scheduler)
 
+    def move_buffers(self, device: torch.device) -> None:
+        """For a replica whose parameters get to their device only as shards."""
+        self.device = device
+        for module in self.model.modules():
+            for key, buffer in module._buffers.items():
+                module._buffers[key] = None if buffer is None else buffer.to(device)
+
     @property
     def loss_scale(self) -> float:
         return self.scale.value if self.scale else 1.0
@@ -85,26 +98,38 @@ class Replica:
         return self.descend(total, gradients, math.hypot(*norms_of(gradients)))
 
     def mean_gradients(self, total: Tally, samples: int, loss_scale: float) -> dict[int, Tensor]:
+        return gradients_of(total, self.divisor(total, samples, loss_scale))
+
+    def divisor(self, total: Tally, samples: int, loss_scale: float) -> float:
         # Each gradient carries its micro-batch's `weight / samples`; a whole-batch loss's, none.
         whole = isinstance(self.job.loss, BatchLoss) and self.job.loss.stages is None
-        share = 1.0 if whole else total.weight / samples
-        return _gradients(total, share * loss_scale)
+        return (1.0 if whole else total.weight / samples) * loss_scale
 
     def descend(self, total: Tally, gradients: dict[int, Tensor], norm: float) -> Record:
         """`norm` is that of the whole model's gradient, of which this replica may have a shard."""
+
+        def apply(wanted: bool) -> float:
+            if wanted and math.isfinite(norm):
+                self.clip(gradients.values(), norm)
+                self.step_optimizer(gradients)
+            return norm
+
+        return self.advance(total, apply)
+
+    def advance(self, total: Tally, apply: Callable[[bool], float]) -> Record:
+        """`apply` returns the gradient's norm. It updates if told to, and if that is finite."""
         self.step += 1
         seed_generators(derive_key(self.job.seed, "update", self.step), self.device)
-        loss = total.mean_loss()
+        loss, rate = total.mean_loss(), plain_values(self.optimizer.param_groups[0]).get("lr")
+        norm = apply(math.isfinite(loss) and bool(total.weight))
         finite = math.isfinite(norm) and math.isfinite(loss)
         record = {
             "loss": loss,
             "weight": total.weight,
-            "lr": plain_values(self.optimizer.param_groups[0]).get("lr"),
+            "lr": rate,
             "grad_norm": norm,
             "skipped": not (finite and total.weight),
         }
-        if not record["skipped"]:
-            self._apply(gradients, norm)
         if self.scale:
             record["loss_scale"] = self.scale.value
             if total.weight:
@@ -124,19 +149,21 @@ class Replica:
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             self.scheduler.step()
 
-    def _apply(self, gradients: dict[int, Tensor], norm: float) -> None:
+    def clip(self, gradients: Iterable[Tensor], norm: float) -> None:
         limit = self.job.clip_grad_norm
-        shrink = 1.0 if limit is None else limit / (norm + 1e-6)
-        for number, gradient in gradients.items():
-            if shrink < 1:
+        if limit is not None and (shrink := limit / (norm + 1e-6)) < 1:
+            for gradient in gradients:
                 _elements(gradient).mul_(shrink)
+
+    def step_optimizer(self, gradients: dict[int, Tensor]) -> None:
+        for number, gradient in gradients.items():
             parameter = self.layout.parameters[number]
             parameter.grad = gradient.to(parameter.dtype)
         self.optimizer.step()
         self.layout.clear()
 
 
-def _gradients(total: Tally, divisor: float) -> dict[int, Tensor]:
+def gradients_of(total: Tally, divisor: float) -> dict[int, Tensor]:
     gradients = dict(total.dense)
     for number, gradient in total.loose.items():
         gradients[number] = add_gradients(gradients.get(number), gradient)

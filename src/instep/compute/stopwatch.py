@@ -21,6 +21,14 @@ class Stopwatch:
             torch.cuda.current_stream(self._device).synchronize()
         self.add(phase, time.perf_counter() - start)
 
+    @contextmanager
+    def rest(self, phase: str) -> Iterator[None]:
+        """The time in here that goes to no other phase."""
+        before = sum(self._seconds.values())
+        with self(phase):
+            yield
+            self.add(phase, before - sum(self._seconds.values()))
+
     def add(self, phase: str, seconds: float) -> None:
         self._seconds[phase] += seconds
 

@@ -72,5 +72,5 @@ def _serve(loaded: Loaded, settings: ParameterServer, line: Line) -> None:
 
 def _replicate(loaded: Loaded, remote: bool) -> tuple[list[Replica], Any]:
     """In a list, so that whoever takes the replica holds the only reference to it."""
-    replica, hello = loaded.replicate(placed=remote)
+    replica, hello = loaded.replicate(lambda job, device: Replica(job, device, placed=remote))
     return [replica], hello

@@ -10,7 +10,6 @@ from instep.hosting.crew import Site, Trade
 from instep.hosting.launcher import Launcher
 from instep.hosting.messages import Hello
 from instep.hosting.options import Options
-from instep.launch.signals import LEAVE_SECONDS
 from instep.launch.source import Source
 from instep.net.peers import Peer
 from instep.plan import Progress
@@ -20,8 +19,6 @@ from instep.server.control.host import Host
 from instep.server.control.setup import Setup
 from instep.server.settings import ParameterServer
 from instep.state.checkpoints import Origin
-
-_SAVED_PER_SECOND = 2_000_000  # Parameters. A stop signal waits that much longer for a large model.
 
 
 class ServerRun(Launcher[Host]):
@@ -67,7 +64,6 @@ class ServerRun(Launcher[Host]):
 
     def _logic(self, hello: Hello, me: Peer, progress: Progress) -> Host:
         entrance, storage = self._entrance, self._options.storage
-        self._leave_seconds = LEAVE_SECONDS + hello.facts.parameters / _SAVED_PER_SECOND
         setup = Setup(
             facts=hello.facts,
             settings=self._settings,

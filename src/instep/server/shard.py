@@ -10,21 +10,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 
 from instep.compute.layout import sparse_only
+from instep.compute.optimizers import GRAIN, is_elementwise, is_hooked
 from instep.compute.replica import Replica
 from instep.server.cutting import Kind, Piece, Whole, cut
 from instep.server.settings import ParameterServer
 from instep.state import codec, snapshot, weights
 
-# Each element of a parameter is updated from its own gradient and state alone.
-_ELEMENTWISE = (
-    *(optim.SGD, optim.Adam, optim.AdamW, optim.SparseAdam, optim.Adamax, optim.NAdam),
-    *(optim.RAdam, optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
-)
 _SMALLEST_CUT = 2**16  # Bytes of a tensor.
-_VECTOR = 256  # Elements. A kernel rounds the ragged end of a tensor differently from the rest.
 
 
 class Shard:
@@ -36,7 +31,8 @@ class Shard:
         self.parameters = dict(replica.model.named_parameters())
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.numbers = {self._names[id(p)]: n for n, p in enumerate(replica.layout.parameters)}
-        self.plain = _is_plain(replica.optimizer)
+        # A hook, like an unknown optimizer, may look at whole tensors.
+        self.plain = is_elementwise(replica.optimizer) and not is_hooked(replica.optimizer)
         self._shards = cut(self._wholes(settings), settings.shards or 1)
         self.has_tables = any(p.kind == "table" for pieces in self._shards for p in pieces)
         self.pieces = {piece.name: piece for piece in self._shards[number]}
@@ -96,7 +92,7 @@ class Shard:
             piece = Piece(name, "table" if table else "dense" if trained else "frozen", trained)
             large = p.nbytes >= _SMALLEST_CUT and p.is_contiguous()
             if large and cuttable and (not exact if table else trained):
-                grain = _VECTOR // math.gcd(_VECTOR, p[0].numel())
+                grain = GRAIN // math.gcd(GRAIN, p[0].numel())
                 wholes.append(Whole(piece, p.nbytes, len(p), grain))
             else:
                 wholes.append(Whole(piece, p.nbytes))
@@ -148,12 +144,6 @@ def part_of(tensor: Tensor, piece: Piece) -> Tensor:
     return torch.sparse_coo_tensor(
         indices, values, shape, is_coalesced=True, check_invariants=False
     )
-
-
-def _is_plain(optimizer: optim.Optimizer) -> bool:
-    """A hook, like an unknown optimizer, may look at whole tensors."""
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return type(optimizer) in _ELEMENTWISE and not hooked
 
 
 def _is_like(value: Any, shape: torch.Size) -> bool:

@@ -79,10 +79,10 @@ class Checkpoints:
         return sorted(found, key=_step, reverse=True)
 
     def _read(self, name: str) -> Checkpoint:
-        content = self._shelf.read(name, "manifest.json")
+        content = b"".join(self._shelf.read(name, "manifest.json"))
         check_format(f"{self.place}/{name}", content, FORMAT)
         manifest = msgspec.json.decode(content, type=_Manifest)
-        snapshot = [self._shelf.read(name, "state.safetensors")]
+        snapshot = self._shelf.read(name, "state.safetensors")
         if _checksum(snapshot) != manifest.sha256:
             raise ValueError("state.safetensors does not match its checksum")
         if manifest.progress.step != _step(name):

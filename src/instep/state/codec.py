@@ -7,6 +7,8 @@ elementwise kernels round differently when the strides differ.
 
 import json
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,9 @@ import torch
 from torch import Tensor
 
 from instep.compute.buffers import raw_bytes
+from instep.state.streams import TensorFile, Write
 
+TREE = "tree"
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
 
 
@@ -23,20 +27,78 @@ class UnstorableError(TypeError):
     """A value that only pickle could store."""
 
 
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """A tensor that is made only when its turn comes, so that a large state is never whole."""
+
+    like: Tensor  # On the meta device.
+    fetch: Callable[[], Tensor]
+
+
+def like_of(value: Tensor | Deferred) -> Tensor:
+    return value.like if isinstance(value, Deferred) else torch.empty_like(value, device="meta")
+
+
+def fetched(value: Any) -> Any:
+    """`value` with a tensor for each `Deferred` in it."""
+    if isinstance(value, Deferred):
+        return value.fetch()
+    if type(value) is dict:
+        return {key: fetched(item) for key, item in value.items()}
+    return type(value)(map(fetched, value)) if type(value) in (list, tuple) else value
+
+
 def dumps(value: Any) -> bytes:
     entries: dict[str, Tensor] = {}
     storages: set[int] = set()
-
-    def dense(tensor: Tensor) -> list[Any]:
-        name, data = str(len(entries)), raw_bytes(tensor).cpu()
+    for name, tensor in _entries(value).items():
+        data = raw_bytes(fetched(tensor)).cpu()
         storage = data.untyped_storage()
         # safetensors takes only entries that each fill a storage of their own.
         if storage.data_ptr() in storages or storage.nbytes() != data.nbytes:
             data = data.clone()
         storages.add(data.untyped_storage().data_ptr())
         entries[name] = data
-        strides = torch.empty_like(tensor, device="meta").stride()
-        return ["tensor", name, str(tensor.dtype).removeprefix("torch."), tensor.shape, strides]
+    return safetensors.torch.save(entries)
+
+
+def write(value: Any, file: Write | None) -> None:
+    """Like `dumps`. Without a file it only fetches, in the same order."""
+    entries = _entries(value)
+    sizes = {name: like_of(tensor).nbytes for name, tensor in entries.items()}
+    likes = {name: torch.empty(n, dtype=torch.uint8, device="meta") for name, n in sizes.items()}
+    writer = None if file is None else TensorFile(file, likes, {})
+    for name, tensor in entries.items():
+        whole = fetched(tensor)
+        if writer is not None:
+            writer.put(name, raw_bytes(whole).cpu().numpy().data)
+
+
+def loads(data: bytes, device: torch.device | str = "cpu") -> Any:
+    entries = safetensors.torch.load(data)
+
+    def tensor(name: str, like: Tensor) -> Tensor:
+        return _filled(like, entries.pop(name), device)
+
+    return _decode(json.loads(entries[TREE].numpy().tobytes()), tensor)
+
+
+def deferred(tree: bytes, entry: Callable[[str, int], Tensor]) -> Any:
+    """Like `loads`, with tensors as `Deferred`. `entry` gives the bytes of a name and a length."""
+
+    def tensor(name: str, like: Tensor) -> Deferred:
+        return Deferred(like, lambda: _filled(like, entry(name, like.nbytes), "cpu"))
+
+    return _decode(json.loads(tree), tensor)
+
+
+def _entries(value: Any) -> dict[str, Tensor | Deferred]:
+    entries: dict[str, Tensor | Deferred] = {}
+
+    def dense(tensor: Tensor | Deferred) -> list[Any]:
+        name, like = str(len(entries)), like_of(tensor)
+        entries[name] = tensor
+        return ["tensor", name, str(like.dtype).removeprefix("torch."), like.shape, like.stride()]
 
     def encode(value: Any) -> Any:
         if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufc":
@@ -47,7 +109,7 @@ def dumps(value: Any) -> bytes:
         if isinstance(value, Tensor) and value.is_sparse:
             value = value.detach().coalesce()
             return ["sparse", dense(value.indices()), dense(value.values()), value.shape]
-        if isinstance(value, Tensor) and value.layout == torch.strided:
+        if isinstance(value, Deferred) or getattr(value, "layout", None) == torch.strided:
             return dense(value)
         if isinstance(value, dict):
             kind = "counter" if isinstance(value, Counter) else "dict"
@@ -58,34 +120,35 @@ def dumps(value: Any) -> bytes:
         raise UnstorableError(f"a {type(value).__name__} cannot be stored without pickle")
 
     tree = json.dumps(encode(value)).encode()
-    entries["tree"] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
-    return safetensors.torch.save(entries)
+    entries[TREE] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
+    return entries
 
 
-def loads(data: bytes, device: torch.device | str = "cpu") -> Any:
-    entries = safetensors.torch.load(data)
-
+def _decode(tree: Any, tensor: Callable[[str, Tensor], Tensor | Deferred]) -> Any:
     def decode(node: Any) -> Any:
         if not isinstance(node, list):
             return node
         kind, *rest = node
         if kind == "tensor":
             name, dtype, shape, strides = rest
-            tensor = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device=device)
-            if tensor.numel():
-                tensor.copy_(entries.pop(name).view(tensor.dtype).reshape(shape))
-            return tensor
+            like = torch.empty_strided(shape, strides, dtype=getattr(torch, dtype), device="meta")
+            return tensor(name, like)
         if kind == "sparse":
-            indices, values = decode(rest[0]), decode(rest[1])
+            indices, values = fetched(decode(rest[0])), fetched(decode(rest[1]))
             return torch.sparse_coo_tensor(
                 indices, values, rest[2], is_coalesced=True, check_invariants=True
             )
         if kind in ("array", "scalar"):
-            array = decode(rest[0]).cpu().numpy()
+            array = fetched(decode(rest[0])).cpu().numpy()
             return array if kind == "array" else array[()]
         if kind in ("dict", "counter"):
             items = {decode(key): decode(item) for key, item in rest}
             return Counter(items) if kind == "counter" else items
         return _SEQUENCES[kind](map(decode, rest))
 
-    return decode(json.loads(entries["tree"].numpy().tobytes()))
+    return decode(tree)
+
+
+def _filled(like: Tensor, data: Tensor, device: torch.device | str) -> Tensor:
+    tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+    return tensor.copy_(data.view(like.dtype).reshape(like.shape)) if tensor.numel() else tensor

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -19,6 +20,7 @@ from instep.state.files import write_atomically
 from instep.state.shelves import LocalShelf, open_shelf
 
 FORMAT = 1
+_OF_A_STRATEGY = ("strategy", "local_steps", "consistency")  # In a job's identity.
 
 
 class RunFile(msgspec.Struct):
@@ -121,7 +123,13 @@ class RunFolder:
         self, checkpoint: Checkpoint, origin: Origin, steps: int, warn: Callable[[str], None]
     ) -> None:
         place, before = self.checkpoints.place, checkpoint.origin
-        if found := difference(before.job, msgspec.json.decode(msgspec.json.encode(origin.job))):
+        jobs: tuple[Any, ...] = before.job, msgspec.json.decode(msgspec.json.encode(origin.job))
+        for key in _OF_A_STRATEGY:
+            if not all(key in job for job in jobs):
+                jobs = tuple({k: v for k, v in job.items() if k != key} for job in jobs)
+                if key == "consistency":  # Only an asynchronous server makes up for those.
+                    checkpoint.progress.owed = ()
+        if found := difference(*jobs):
             raise RunError(f"{place} holds another job ({found}): choose another folder")
         if checkpoint.progress.step > steps:
             raise RunError(

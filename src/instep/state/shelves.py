@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from instep.errors import JobError
 from instep.state.files import partial_name, rename_durably, write_durably
+from instep.state.streams import OpenFile
 
 Files = Mapping[str, Sequence[bytes | memoryview]]
 
@@ -20,7 +21,7 @@ class Shelf(Protocol):
 
     def names(self) -> list[str]: ...
 
-    def read(self, name: str, file: str) -> bytes: ...
+    def read(self, name: str, file: str) -> OpenFile: ...
 
     def put(self, name: str, files: Files) -> None:
         """The last file appears only once the others are whole."""
@@ -42,8 +43,8 @@ class LocalShelf:
         self._folder.mkdir(parents=True, exist_ok=True)
         return [path.name for path in self._folder.iterdir()]
 
-    def read(self, name: str, file: str) -> bytes:
-        return (self._folder / name / file).read_bytes()
+    def read(self, name: str, file: str) -> OpenFile:
+        return OpenFile(self._folder / name / file)
 
     def put(self, name: str, files: Files) -> None:
         target, partial = self._folder / name, partial_name(self._folder / "step")
@@ -83,9 +84,11 @@ class RemoteShelf:
             manifests = system.glob(f"{root}/*/manifest.json")
             return [path.split("/")[-2] for path in manifests]
 
-    def read(self, name: str, file: str) -> bytes:
+    def read(self, name: str, file: str) -> OpenFile:
+        copy = OpenFile.nameless()
         with self._connected() as (system, root):
-            return bytes(system.cat_file(f"{root}/{name}/{file}"))
+            system.get_file(f"{root}/{name}/{file}", copy.path)
+        return copy
 
     def put(self, name: str, files: Files) -> None:
         with self._connected() as (system, root):

@@ -16,26 +16,34 @@ from instep.state import codec
 FORMAT = 1
 
 
+def describe(replica: Replica) -> dict[str, Any]:
+    """A snapshot's entries. The tensors are not copies."""
+    return {
+        "format": FORMAT,
+        "step": replica.step,
+        "parameters": dict(replica.model.named_parameters()),
+        "buffers": replica.buffers.values(),
+        "optimizer": replica.optimizer.state_dict(),
+        "scheduler": scheduler_state(replica.scheduler),
+        "schedule": replica.schedule,
+        "scale": dataclasses.asdict(replica.scale) if replica.scale else None,
+    }
+
+
 def take(replica: Replica, **more: Any) -> bytes:
     """Raises `codec.UnstorableError` if the optimizer keeps objects of its own."""
-    return codec.dumps(
-        {
-            **more,
-            "format": FORMAT,
-            "step": replica.step,
-            "parameters": dict(replica.model.named_parameters()),
-            "buffers": replica.buffers.values(),
-            "optimizer": replica.optimizer.state_dict(),
-            "scheduler": scheduler_state(replica.scheduler),
-            "schedule": replica.schedule,
-            "scale": dataclasses.asdict(replica.scale) if replica.scale else None,
-        }
-    )
+    return codec.dumps(more | describe(replica))
 
 
 def restore(replica: Replica, data: bytes) -> dict[str, Any]:
     """Bring a replica to the snapshot's step, from any other. Returns the snapshot's entries."""
     state: dict[str, Any] = codec.loads(data)
+    adopt(replica, state)
+    return state
+
+
+def adopt(replica: Replica, state: dict[str, Any]) -> None:
+    """As `restore`, from the entries. Of those, the parameters may be `Deferred`."""
     if state["format"] != FORMAT:
         raise RunError(f"the snapshot has format {state['format']}: upgrade instep to read it")
     if change := difference(state["schedule"], replica.schedule, "the scheduler's"):
@@ -46,7 +54,7 @@ def restore(replica: Replica, data: bytes) -> dict[str, Any]:
         replica.start_over()
     behind, replica.step = state["step"] - replica.step, state["step"]
     for name, parameter in replica.model.named_parameters():
-        parameter.detach().copy_(state["parameters"][name])
+        parameter.detach().copy_(codec.fetched(state["parameters"][name]))
     replica.buffers.write(
         {name: b if b is None else b.to(replica.device) for name, b in state["buffers"].items()}
     )
@@ -62,7 +70,6 @@ def restore(replica: Replica, data: bytes) -> dict[str, Any]:
     restore_optimizer(replica.optimizer, state["optimizer"])
     if state["scale"] is not None:
         replica.scale = LossScale(**state["scale"])
-    return state
 
 
 def weights_to_share(replica: Replica) -> dict[str, Tensor]:

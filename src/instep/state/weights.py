@@ -12,16 +12,31 @@ from torch import Tensor, nn
 
 from instep.compute.buffers import raw_bytes
 from instep.errors import JobError
+from instep.state.codec import Deferred, fetched, like_of
+from instep.state.streams import TensorFile, Write
 
 MODEL_FORMAT = "1"
+_METADATA = {"format": "pt", "instep_format": MODEL_FORMAT}
 
 
 def digest(model: nn.Module) -> str:
     """SHA-256 over the name, type, shape and bytes of each tensor of the `state_dict`, by name."""
-    hasher = hashlib.sha256()
-    for name, tensor in sorted(_tensors(model).items()):
+    return write_model(_tensors(model), None)
+
+
+def write_model(entries: Mapping[str, Any], file: Write | None) -> str:
+    """The model file of a `state_dict` that may hold `Deferred` tensors. Returns its digest."""
+    tensors = {name: v for name, v in entries.items() if isinstance(v, Tensor | Deferred)}
+    aliases = _aliases(tensors)
+    likes = {name: like_of(tensor) for name, tensor in tensors.items() if name not in aliases}
+    hasher, writer = hashlib.sha256(), None if file is None else TensorFile(file, likes, _METADATA)
+    for name in sorted(tensors):
+        tensor = fetched(tensors[name])
+        data = raw_bytes(tensor).cpu().numpy().data
         hasher.update(f"{name} {tensor.dtype} {list(tensor.shape)}\n".encode())
-        hasher.update(raw_bytes(tensor).cpu().numpy().data)
+        hasher.update(data)
+        if writer is not None and name in likes:
+            writer.put(name, data)
     return hasher.hexdigest()
 
 
@@ -45,7 +60,7 @@ def model_file(model: nn.Module | Mapping[str, Any]) -> bytes:
         for name, tensor in _tensors(model).items()
         if name not in aliases
     }
-    return safetensors.torch.save(copies, {"format": "pt", "instep_format": MODEL_FORMAT})
+    return safetensors.torch.save(copies, _METADATA)
 
 
 def as_model_file(model: Any) -> bytes:
@@ -93,11 +108,13 @@ def _tensors(model: nn.Module | Mapping[str, Any]) -> dict[str, Tensor]:
 
 def _aliases(model: nn.Module | Mapping[str, Any]) -> dict[str, str]:
     """For each further name of a tensor, its first."""
-    firsts: dict[tuple[Any, ...], str] = {}
+    firsts: dict[object, str] = {}
     aliases = {}
-    for name, tensor in _tensors(model).items():
-        if tensor.numel():
-            first = firsts.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()), name)
-            if first != name:
-                aliases[name] = first
+    for name, value in (model.state_dict() if isinstance(model, nn.Module) else model).items():
+        if isinstance(value, Tensor) and value.numel():
+            value = value.data_ptr(), value.shape, value.stride()
+        elif not isinstance(value, Deferred):
+            continue
+        if (first := firsts.setdefault(value, name)) != name:
+            aliases[name] = first
     return aliases

@@ -222,7 +222,7 @@ class Driver:
         yield from self._checkpoint()
         model, synchronous = (yield from self.fleet.export("model")), self._setup.synchronous
         exact = synchronous and not self.progress.mixed
-        return End(Outcome(self.progress.step, model.digest, exact, model.pieces, not synchronous))
+        return End(Outcome(self.progress.step, model.digest, exact, model.pieces, synchronous))
 
     def _checkpoint(self) -> Script[None]:
         if self._can_save and self.progress.step:

@@ -249,9 +249,9 @@ class Host:
             case m.Leaving() if is_follower and self.driver:
                 self.driver.save_soon()
             case m.Over(failure=None) if is_uplink:
-                stale = not self._setup.synchronous
+                promised = self._setup.synchronous
                 outcome = a.Outcome(
-                    message.step, message.digest, message.exact, message.pieces, stale
+                    message.step, message.digest, message.exact, message.pieces, promised
                 )
                 self._leave(a.End(outcome))
             case m.Over(failure=Fatal() as failure) if is_uplink:

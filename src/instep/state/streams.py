@@ -1,0 +1,74 @@
+"""Files that are too large to hold: written a tensor at a time, and read a piece at a time."""
+
+import json
+import os
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+_PIECE = 16 * 2**20
+
+Write = Callable[[int, bytes | memoryview], None]  # At an offset.
+
+
+class OpenFile(Sequence[bytes]):
+    """A file's content, which stays readable when the file is deleted."""
+
+    def __init__(self, path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> None:
+        self.descriptor = os.open(path, flags)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    @classmethod
+    def nameless(cls, folder: str | None = None) -> "OpenFile":
+        """A new one, which a kill cannot leave behind. It is on a disk, which /tmp may not be."""
+        if folder is None and "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
+            folder = "/var/tmp"
+        with tempfile.TemporaryFile(dir=folder) as file:
+            return cls(f"/proc/self/fd/{file.fileno()}", os.O_RDWR)
+
+    @property
+    def path(self) -> str:
+        """For this user's processes on this machine, while this object lives."""
+        return f"/proc/{os.getpid()}/fd/{self.descriptor}"
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        view = memoryview(data)
+        while len(view):
+            written = os.pwrite(self.descriptor, view, offset)
+            view, offset = view[written:], offset + written
+
+    def __len__(self) -> int:
+        return -(-os.fstat(self.descriptor).st_size // _PIECE)
+
+    def __getitem__(self, index: Any) -> Any:
+        return os.pread(self.descriptor, _PIECE, range(len(self))[index] * _PIECE)
+
+
+class TensorFile:
+    """A safetensors file whose tensors come in any order. The library writes only all at once."""
+
+    def __init__(self, write: Write, likes: dict[str, Any], metadata: dict[str, str]) -> None:
+        """`likes` are tensors with the types and shapes of those to come."""
+        header: dict[str, Any] = {"__metadata__": metadata}
+        codes = {dtype: _code_of(dtype) for dtype in {like.dtype for like in likes.values()}}
+        end = 0
+        # Wide types first, so that each tensor is aligned.
+        for name, like in sorted(likes.items(), key=lambda item: -item[1].itemsize):
+            span = [end, end := end + like.nbytes]
+            header[name] = {"dtype": codes[like.dtype], "shape": like.shape, "data_offsets": span}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        write(0, len(text).to_bytes(8, "little") + text)
+        self._write, self._header, self._start = write, header, 8 + len(text)
+
+    def put(self, name: str, data: memoryview) -> None:
+        self._write(self._start + self._header[name]["data_offsets"][0], data)
+
+
+def _code_of(dtype: Any) -> str:
+    import safetensors.torch
+    import torch
+
+    sample = safetensors.torch.save({"sample": torch.zeros(1, dtype=dtype)})
+    return str(json.loads(sample[8 : 8 + int.from_bytes(sample[:8], "little")])["sample"]["dtype"])
