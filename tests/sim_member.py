@@ -38,7 +38,15 @@ class Member:
         self.busy = self.deaf = False
         self.awaited = self.group = self.embedded = None
         self.unheard = []
+        self.hold_all()
         self.enter(None)
+
+    def hold_all(self):
+        """Each shard of the optimizer is the state that it belongs to."""
+        self.held, self.stale = (
+            dict.fromkeys(range(len(self.world.facts.shards)), self.state),
+            False,
+        )
 
     def enter(self, round_):
         self.round, self.queue, self.running, self.total = round_, [], None, None
@@ -61,7 +69,7 @@ class Member:
         if self.deaf:
             self.unheard.append(message)
             return
-        if isinstance(message, m.Deal | m.Reduce) and message.round != self.round:
+        if isinstance(message, m.Deal | m.Reduce | m.Handover) and message.round != self.round:
             self.enter(message.round)
         match message:
             case m.Deal(numbers=numbers):
@@ -74,14 +82,18 @@ class Member:
                 self.group, self.total = message, None
             case m.Reduce():
                 self.nodes = message.nodes or self.nodes
-                self.world.exchange(self, message.round)
+                self.world.exchange(self, message.round, self.forest)
+            case m.Handover() if self.group.members.index(self.name) in message.sources:
+                self.orders.append([message, self.group])
+            case m.Handover():
+                self.world.exchange(self, message.round, (message, {}))
             case m.Commit():
                 assert self.total is not None, "a commit before this member held the total"
-                self.orders.append((message, self.total))
+                self.orders.append((message, self.total, self.group.members.index(self.name)))
                 self.enter(None)
             case m.AwaitState():
                 self.awaited = message.token
-            case m.Export() | m.TakeCheckpoint() | m.Restore(token=None):
+            case m.Export() | m.TakeCheckpoint() | m.Forget() | m.Restore(token=None):
                 self.orders.append(message)
             case m.Restore(token=self.awaited):
                 self.orders.appendleft(message)
@@ -102,6 +114,7 @@ class Member:
         if self.queue and not self.busy and self.awaited is None:
             round_, number, seconds = self.round, self.queue.pop(0), self.cost(self.world.now)
             assert round_.step == self.progress.step + round_.trains, "work on stale weights"
+            assert not self.stale, "work before the other shards' weights have come"
             if round_.kind in (m.Kind.STAGE, m.Kind.BACKPROPAGATE):
                 last = round_.kind is m.Kind.BACKPROPAGATE
                 stages = self.world.facts.stages if last else round_.stage
@@ -111,11 +124,23 @@ class Member:
             self.world.later(seconds, self, lambda: self.finish(round_, number, seconds))
 
     def obey(self, order):
-        standing = m.Standing(self.machine.profile, copy.copy(self.progress), self.lineage)
+        standing = m.Standing(
+            self.machine.profile, copy.copy(self.progress), self.lineage, [*self.held]
+        )
         match order:
-            case (commit, total):
+            case (m.Handover() as handover, group):
+                if group is self.group:
+                    self.world.exchange(self, handover.round, (handover, dict(self.held)))
+            case (commit, total, rank) if commit.round.kind is m.Kind.HANDOVER:
+                self.take_over(*total, rank, commit.lineage)
+            case (commit, total, _):
                 self.apply(commit.round, total, commit.lineage)
-            case m.Export(request):
+            case m.Forget():
+                self.state, self.progress, self.lineage = 0, Progress(), "initial"
+                self.world.forgotten += 1
+                self.hold_all()
+            case m.Export(request, what):
+                assert what == "snapshot" or not self.stale, "a model of stale weights"
                 digest = f"after {self.progress.step}"
                 self.send(m.Exported(request, standing, digest, pieces=[self.state]))
             case m.TakeCheckpoint():
@@ -125,7 +150,22 @@ class Member:
             case m.Restore(_, progress, lineage):
                 self.progress, self.lineage = copy.copy(progress), lineage
                 self.state, self.world.downloads = order.pieces[0], self.world.downloads + 1
+                self.hold_all()
+                if order.token is not None:
+                    self.held, self.stale = {}, bool(self.held)
                 self.send(m.Restored())
+
+    def take_over(self, order, shards, rank, lineage):
+        assert order.round.step <= self.progress.step, "a step was left out"
+        if order.round.step == self.progress.step:
+            assert set(shards) == {self.state}, "a shard of another step"
+            self.stale, self.lineage = False, lineage
+            if rank in order.collectors:
+                self.send(m.CheckpointTaken(copy.copy(self.progress), pieces=[self.state]))
+            known = self.held | {shard: shards[shard] for shard, to in order.moves if to == rank}
+            if order.holders is not None:
+                self.held = {n: known[n] for n, ranks in enumerate(order.holders) if rank in ranks}
+        self.send(m.Applied(order.round, None, {}))
 
     def finish(self, round_, number, seconds):
         kept = (self.round, self.running) == (round_, number)
@@ -150,7 +190,9 @@ class Member:
             self.lineage, self.embedded = lineage, (round_.step, stages)
             progress.mixed |= round_.kind is m.Kind.ALIGN
             if round_.ends_step:
-                self.state = hash(total)
+                assert set(self.held.values()) <= {self.state}, "a shard has missed an update"
+                self.state, self.stale = hash(total), bool(world.facts.shards)
+                self.held = dict.fromkeys(self.held, self.state)
                 agreed = world.states.setdefault(round_.step, self.state)
                 assert self.state == agreed, "two members committed different results"
             if round_.recorded:

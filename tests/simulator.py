@@ -44,7 +44,9 @@ class Machine(Station):
         mark = folder.saves[-1].progress.mark if folder.saves else (0, -1)
         del folder.steps[mark[0] :]
         folder.evaluations[:] = [r for r in folder.evaluations if r["step"] <= mark[1]]
-        setup = Setup(task="train", facts=world.facts, timeout=world.timeout)
+        setup = Setup(
+            task="train", facts=world.facts, timeout=world.timeout, replicas=world.replicas
+        )
         self.host = Host(setup, Peer(self.name, (self.address,) if place else ()), mark, world.now)
         past = [*map(Stepped, folder.steps), *map(Evaluated, folder.evaluations)]
         self.host.ledger.remember(sorted(past, key=lambda e: e.record["step"]), world.now)
@@ -111,7 +113,10 @@ class World(Network):
         """`costs` holds the seconds per micro-batch, or a function of the time that gives them,
         for each worker of the first host."""
         super().__init__(seed, changes.pop("timeout", 5.0))
-        self.saving, self.computed, self.downloads = saving, 0, 0
+        self.saving, self.computed, self.downloads, self.forgotten = saving, 0, 0, 0
+        self.replicas = changes.pop("replicas", None)
+        if self.replicas is not None:
+            changes.setdefault("shards", [5, 3, 3, 3, 2, 1, 1])
         self.trusting = changes.pop("trusting", False)
         self.plan = Plan(
             samples=micro_batches,
@@ -141,11 +146,11 @@ class World(Network):
         """The same command again, on the same folder and port."""
         return Machine(self, costs, machine.place, machine.folder, machine.founder)
 
-    def exchange(self, member, round_):
+    def exchange(self, member, round_, offer):
         """Each member's nodes are read when all have arrived, so a late change would show."""
         group = member.group
         arrived = self._exchanges.setdefault((id(group), round_), {"group": group})
-        arrived[member.name] = member, member.forest
+        arrived[member.name] = member, offer
         if len(arrived) <= len(group.members):
             return
         peers = [arrived[name][0] for name in group.members]
@@ -155,8 +160,13 @@ class World(Network):
         pairs = itertools.permutations(machines, 2)
         if group.transport != "link" and not all(itertools.starmap(self.passes, pairs)):
             return
-        values = [(n, arrived[group.members[rank]][1].values[n]) for n, rank in member.nodes]
-        total = fold(member.nodes[-1][0].stop, values, pair)
+        offers = [arrived[name][1] for name in group.members]
+        if round_.kind is m.Kind.HANDOVER:
+            order = offers[0][0]
+            total = order, [offers[rank][1][shard] for shard, rank in enumerate(order.sources)]
+        else:
+            values = [(node, offers[rank].values[node]) for node, rank in member.nodes]
+            total = fold(member.nodes[-1][0].stop, values, pair)
         del self._exchanges[id(group), round_]
 
         def deliver(peer):

@@ -14,7 +14,7 @@ from instep.sync.control.saver import Saving
 STEPS = 60
 
 
-def storm(seed):
+def storm(seed, **changes):
     """Delays, stalls, failures, pauses, crashes, leaves, restarts, joins and one-way cuts."""
     world = World(
         [0.01, 0.02],
@@ -28,6 +28,7 @@ def storm(seed):
         eval_every=10,
         timeout=1.0,
         trusting=seed % 2 == 0,
+        **changes,
     )
     random = world.random
     world.latency = random.choice([1e-4, 1e-2, 0.05])

@@ -7,15 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from instep import swarm
 from instep.api import Result, evaluate, join, predict, train
+from instep.engines.settings import DeepSpeed
 from instep.errors import InstepError, JobError, RunError
 from instep.job import BatchLoss, EarlyStopping, Job, Loss
 from instep.server.settings import ParameterServer
+from instep.sync.settings import ShardedOptimizer
 
 if TYPE_CHECKING:
     from instep.swarm.optimizer import Optimizer
 
 __all__ = [
     "BatchLoss",
+    "DeepSpeed",
     "EarlyStopping",
     "InstepError",
     "Job",
@@ -25,6 +28,7 @@ __all__ = [
     "ParameterServer",
     "Result",
     "RunError",
+    "ShardedOptimizer",
     "evaluate",
     "join",
     "predict",

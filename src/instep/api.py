@@ -9,11 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
+from instep.engines.settings import Choice, DeepSpeed
 from instep.errors import JobError, RunError
 from instep.events import user_metrics
 from instep.hosting.options import (
     DEFAULT_CHECKPOINT_SECONDS,
     DEFAULT_TIMEOUT,
+    ENGINES,
     Options,
     Reach,
     Storage,
@@ -22,6 +26,7 @@ from instep.job import Job
 from instep.net.ticket import find_ticket
 from instep.server.settings import ParameterServer
 from instep.swarm import Averaging
+from instep.sync.settings import ShardedOptimizer
 
 if TYPE_CHECKING:
     from torch import nn
@@ -34,8 +39,13 @@ if TYPE_CHECKING:
 
     Weights = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
 
-Settings = ParameterServer | Averaging | None
-_STRATEGY_OF = {ParameterServer: "server", Averaging: "swarm"}
+Settings = ShardedOptimizer | ParameterServer | Averaging | DeepSpeed
+_STRATEGY_OF = {
+    ShardedOptimizer: "sync",
+    ParameterServer: "server",
+    Averaging: "swarm",
+    DeepSpeed: "deepspeed",
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -59,7 +69,7 @@ def train(
     *,
     workers: int | None = None,
     out: str | os.PathLike[str] | None = None,
-    strategy: str | ParameterServer | Averaging = "sync",
+    strategy: str | Settings = "sync",
     servers: int | None = None,
     threads: int = 1,
     timeout: float = DEFAULT_TIMEOUT,
@@ -75,7 +85,8 @@ def train(
     Args:
         workers: By default one per GPU, or else one per `threads` cores.
         out: The run folder. If it holds a checkpoint of this job, the run resumes from it.
-        strategy: "sync", "server" or "swarm", or the settings of one of the last two.
+        strategy: "sync", "server", "swarm", "ddp", "fsdp", "deepspeed" or "horovod"; or the
+            settings of one, such as `ShardedOptimizer()` or `DeepSpeed(stage=3)`.
         servers: Server processes on this host. By default all that a `ParameterServer` needs.
         threads: Per worker. Unlike `workers`, this can change the last bits of the result.
         timeout: Seconds after which the run goes on without a silent worker or host.
@@ -86,7 +97,7 @@ def train(
         advertise: A public `HOST:PORT` that leads to `listen`.
         trust_network: Let Gloo and NCCL, which are faster but unprotected, use the network.
     """
-    settings = strategy if isinstance(strategy, ParameterServer | Averaging) else None
+    settings = strategy if isinstance(strategy, Settings) else None
     options = Options(
         workers=workers,
         servers=servers,
@@ -151,9 +162,10 @@ def _storage(out: Any, every: int | None, seconds: float, place: Any) -> Storage
 
 
 def execute(
-    source: Source, options: Options, settings: Settings, history: History | None = None
+    source: Source, options: Options, settings: Settings | None, history: History | None = None
 ) -> Outcome | None:
     """Be one host of a run, under the options' strategy or that of the run which it joins."""
+    from instep.engines.run import EngineRun
     from instep.hosting.inspection import ask
     from instep.server.run import ServerRun
     from instep.swarm.run import SwarmRun
@@ -161,19 +173,23 @@ def execute(
 
     about = ask(options.reach.ticket) if options.reach.ticket else None
     strategy = about["strategy"] if about else options.strategy
-    if isinstance(settings, Averaging) and strategy != "swarm":
-        raise JobError("--swarm needs --strategy swarm")
     if strategy == "server":
         server = settings if isinstance(settings, ParameterServer) else ParameterServer()
         return ServerRun(source, options, server, history).execute()
-    if isinstance(settings, ParameterServer) or options.servers is not None:
+    if options.servers is not None:
         raise JobError(f"a parameter server's options need the strategy server, not {strategy}")
     if strategy == "swarm":
-        return SwarmRun(source, options, settings or Averaging(), about, history).execute()
-    return Run(source, options, history=history).execute()
+        averaging = settings if isinstance(settings, Averaging) else Averaging()
+        return SwarmRun(source, options, averaging, about, history).execute()
+    if strategy in ENGINES:
+        zero = vars(settings or DeepSpeed()) if strategy == "deepspeed" else {}
+        choice = msgspec.convert(about["settings"], Choice) if about else Choice(strategy, **zero)
+        return EngineRun(source, options, choice, history).execute()
+    replicas = (about or {}).get("replicas", getattr(settings, "replicas", None))
+    return Run(source, options, history=history, replicas=replicas).execute()
 
 
-def _take_part(job: Job, options: Options, settings: Settings = None) -> Result:
+def _take_part(job: Job, options: Options, settings: Settings | None = None) -> Result:
     import safetensors.torch
 
     from instep.compute.replica import build_model

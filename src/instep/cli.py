@@ -12,13 +12,14 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from instep import clip_cli
-from instep.api import execute
+from instep import api, clip_cli
+from instep.engines.settings import DeepSpeed
 from instep.errors import InstepError, JobError
 from instep.events import printable
 from instep.hosting.options import (
     DEFAULT_CHECKPOINT_SECONDS,
     DEFAULT_TIMEOUT,
+    STRATEGIES,
     Options,
     Reach,
     Storage,
@@ -28,6 +29,7 @@ from instep.launch.source import RECIPES, find_source
 from instep.net.ticket import find_ticket
 from instep.server.settings import ParameterServer
 from instep.swarm import Averaging
+from instep.sync.settings import ShardedOptimizer
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.add_typer(clip_cli.app, name="clip")
@@ -59,6 +61,10 @@ def _network(*names: str, **options: Any) -> Any:
 
 def _server(*names: str, **options: Any) -> Any:
     return typer.Option(*names, rich_help_panel="Parameter server", **options)
+
+
+def _sharding(**options: Any) -> Any:
+    return typer.Option(rich_help_panel="Sharding", **options)
 
 
 _THREADS = "Per worker. Can change the result's last bits."
@@ -99,7 +105,9 @@ def train(
     job: JobName,
     workers: Workers = None,
     out: Out = None,
-    strategy: Annotated[str, typer.Option(metavar="NAME", help="sync, server or swarm.")] = "sync",
+    strategy: Annotated[
+        str, typer.Option(metavar="NAME", help=f"{', '.join(STRATEGIES)}.")
+    ] = "sync",
     swarm: Annotated[
         list[str] | None, typer.Option(metavar="KEY=VALUE", help="How a swarm averages.")
     ] = None,
@@ -131,19 +139,35 @@ def train(
     shards: Annotated[
         int | None, _server(metavar="N", help="Of the parameters.", show_default="by --servers")
     ] = None,
-    replicas: Annotated[
-        int | None, _server(metavar="N", help="Further copies of each shard.", show_default="0")
-    ] = None,
     remote: Annotated[bool, _server("--remote", help="Run the model on the server.")] = False,
+    zero: Annotated[
+        int | None,
+        _sharding(
+            metavar="STAGE",
+            help="ZeRO: 1 under sync, 1 to 3 under deepspeed.",
+            show_default="none; 2",
+        ),
+    ] = None,
+    replicas: Annotated[
+        int | None,
+        _sharding(
+            metavar="N",
+            help="Further copies of each shard, of a server or of sync.",
+            show_default="0",
+        ),
+    ] = None,
+    deepspeed_config: Annotated[
+        Path | None, _sharding(metavar="FILE", help="DeepSpeed's own configuration, in JSON.")
+    ] = None,
 ) -> None:
     """Train a job, and print the digest of its weights."""
-    given = arguments_for(Averaging, split_settings(swarm or [], "--swarm"), "--swarm")
-    chosen: dict[str, Any] = {"consistency": consistency, "staleness": staleness}
-    chosen |= {"shards": shards, "replicas": replicas, "remote": remote or None}
-    chosen = {name: value for name, value in chosen.items() if value is not None}
-    if given and chosen:
-        raise JobError(f"--swarm and --{next(iter(chosen))} belong to different strategies")
-    how = Averaging(**given) if given else ParameterServer(**chosen) if chosen else None
+    flags: dict[str, Any] = {
+        "swarm": swarm or None,
+        "zero": zero,
+        "deepspeed-config": deepspeed_config,
+    }
+    flags |= {"consistency": consistency, "staleness": staleness, "shards": shards}
+    how = _settings_of(strategy, flags | {"replicas": replicas, "remote": remote or None})
     source = find_source(job, split_settings(settings or []), on_each_machine=ray is not None)
     options = Options(
         workers=workers,
@@ -154,7 +178,7 @@ def train(
         storage=_storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to),
         reach=Reach(listen=listen, advertise=advertise, trust_network=trust_network, ray=ray),
     )
-    execute(source, options, how)
+    api.execute(source, options, how)
 
 
 @app.command()
@@ -208,7 +232,7 @@ def join(
         storage=storage,
         reach=reach,
     )
-    execute(source, options, None)
+    api.execute(source, options, None)
 
 
 @app.command()
@@ -222,6 +246,37 @@ def status(
 
     found = run_status(run)
     print(msgspec.json.encode(found).decode() if as_json else status_text(found))
+
+
+def _settings_of(strategy: str, flags: dict[str, Any]) -> api.Settings | None:
+    """`flags` are those that belong to some strategies, by name."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if "swarm" in given and (other := next((name for name in given if name != "swarm"), None)):
+        raise JobError(f"--swarm and --{other} belong to different strategies")
+    if "swarm" in given and strategy != "swarm":
+        raise JobError("--swarm needs --strategy swarm")
+    if "deepspeed-config" in given and strategy != "deepspeed":
+        raise JobError("--deepspeed-config needs --strategy deepspeed")
+    if "zero" in given and strategy != "deepspeed" and (strategy, given["zero"]) != ("sync", 1):
+        raise JobError("--zero takes 1 under the strategy sync, and 1 to 3 under deepspeed")
+    settings: api.Settings | None = None
+    if "swarm" in given:
+        swarm = split_settings(given.pop("swarm"), "--swarm")
+        settings = Averaging(**arguments_for(Averaging, swarm, "--swarm"))
+    elif strategy == "server":
+        return ParameterServer(**given)
+    elif strategy == "deepspeed":
+        settings = DeepSpeed(
+            stage=given.pop("zero", None), config=given.pop("deepspeed-config", None)
+        )
+    elif given.pop("zero", None):
+        settings = ShardedOptimizer(replicas=given.pop("replicas", 0))
+    if given and strategy in STRATEGIES:
+        hint = ". Under sync, --replicas needs --zero 1" * ("replicas" in given)
+        raise JobError(
+            f"a parameter server's options need the strategy server, not {strategy}{hint}"
+        )
+    return settings
 
 
 def _storage(
@@ -243,7 +298,9 @@ def _new_folder(job: str) -> Path:
 
 def main() -> None:
     try:
-        app(prog_name="instep")
+        # DeepSpeed's launcher puts this before the command, and says the same in LOCAL_RANK.
+        own = sys.argv[1 + any(word.startswith("--local_rank=") for word in sys.argv[1:2]) :]
+        app(own, prog_name="instep")
     except InstepError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)

@@ -15,9 +15,9 @@ from instep.hosting import messages as m
 from instep.hosting.news import SERVER, TRAINER, Arrived, Deserted, Dismiss, Lost, News, Received
 from instep.hosting.options import Options
 from instep.hosting.orders import Orders
-from instep.launch.cluster import Rank
 from instep.launch.local import Exited, Pool
 from instep.launch.machine import count_cores, count_gpus, worker_environment
+from instep.launch.rank import Rank
 from instep.launch.ray import RayPool
 from instep.launch.source import HandedOver, Source
 from instep.net.addresses import LOOPBACK
@@ -101,6 +101,12 @@ class Crew:
 
     def count(self, role: str) -> int:
         return sum(seat.role == role for seat in self._seats.values())
+
+    def standing(self) -> list[str]:
+        """All workers, if all have loaded the job and none is on its way out."""
+        seats = self._seats.values()
+        whole = all(seat.admitted_at and not (seat.unlinked or seat.dismissal) for seat in seats)
+        return list(self._seats) if whole else []
 
     def assemble(self, check: Callable[[], object]) -> tuple[m.Hello, list[str]]:
         """Wait until each worker has loaded the job or died. `check` may raise to stop the wait."""
@@ -220,6 +226,9 @@ class Crew:
 
     def _replace(self, exited: Exited) -> None:
         seat = self._seats.pop(exited.name)
+        if seat.dismissal is not None and seat.dismissal.reason is None:
+            self._start(seat.role, seat.gpu, 0 if seat.worked else seat.restarts)
+            return
         news = f"{exited.name} {seat.dismissal.reason if seat.dismissal else exited.how}"
         # A job that exits as it loads would only do so again.
         hopeful = self._assembled or not exited.how.startswith("exited")

@@ -19,6 +19,7 @@ from instep.hosting.messages import Hello
 from instep.hosting.options import Options
 from instep.hosting.orders import refuse_in_worker
 from instep.hosting.outputs import Outputs
+from instep.hosting.rules import SAVED_PER_SECOND
 from instep.hosting.store import ticket_in
 from instep.launch.signals import LEAVE_SECONDS, StopSignals
 from instep.launch.source import Source
@@ -53,7 +54,6 @@ class Launcher(ABC, Generic[L]):
     _trade: Trade
     _between_hosts: Any  # All that hosts may say to each other.
     _training = True
-    _leave_seconds = LEAVE_SECONDS
 
     def __init__(self, source: Source, options: Options, history: History | None) -> None:
         self._source, self._options, self.history = source, options, history
@@ -80,7 +80,7 @@ class Launcher(ABC, Generic[L]):
                 links.callback(self._crew.close)
                 self._crew.start()
                 end = self._serve(self._begin())
-            self._outputs.conclude(end, self._source if self._exports else None)
+            self._outputs.conclude(end, self._source if self._facts.exports else None)
             if end.error is not None:
                 raise end.error
             return end.outcome
@@ -88,9 +88,12 @@ class Launcher(ABC, Generic[L]):
     @abstractmethod
     def _logic(self, hello: Hello, me: Peer, progress: Progress) -> L: ...
 
-    @abstractmethod
     def _perform(self, action: Any) -> None:
         """A strategy's own actions, which concern its checkpoints."""
+
+    def _patience(self) -> float:
+        """For how many seconds a stop signal waits for the checkpoint."""
+        return LEAVE_SECONDS + self._facts.parameters / SAVED_PER_SECOND
 
     def _stores(self) -> None:
         """From here on this host writes to the run folder."""
@@ -107,7 +110,7 @@ class Launcher(ABC, Generic[L]):
             importlib.import_module("instep.report.tensorboard")  # Slow: done as workers start.
         hello, workers = self._crew.assemble(entrance.keep_up)
         facts, self._ticket = hello.facts, entrance.ticket(ticket_in(out))
-        self._exports = facts.exports
+        self._facts = facts
         self._checkpoint: Checkpoint | None = outputs.begin(
             self._origin(hello), facts.plan.steps, self._ticket
         )
@@ -136,7 +139,7 @@ class Launcher(ABC, Generic[L]):
             now = time.monotonic()
             if self._signals.received and give_up_at is None:
                 inputs.append(a.Interrupted())
-                give_up_at = now + self._leave_seconds
+                give_up_at = now + self._patience()
             if self._logs:
                 inputs.append(a.Logged([self._logs.popleft() for _ in range(len(self._logs))]))
             if end := self._handle(inputs, now):

@@ -23,6 +23,7 @@ class Facts(msgspec.Struct, frozen=True):
     schedule: dict[str, Any] = {}
     stages: int = 0  # Of a `BatchLoss`.
     exports: bool = False
+    shards: list[int] = []  # Of a sharded optimizer: the bytes of each one's weights.
 
     def description(self) -> dict[str, Any]:
         """What must be the same for all workers of a run."""
@@ -34,6 +35,7 @@ class Facts(msgspec.Struct, frozen=True):
             "early_stopping": msgspec.to_builtins(self.early_stopping),
             "loss": "a BatchLoss" if self.two_passes else "a function",
             "the loss's stages": self.stages,
+            "the number of the optimizer's shards": len(self.shards),
         }
 
 

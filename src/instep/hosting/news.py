@@ -73,7 +73,7 @@ class Dismiss:
     """End a worker, which then comes back as `Lost`."""
 
     member: str
-    reason: str
+    reason: str | None  # None for one that has done no wrong, and is not worth a word.
     replace: bool = False
 
 
@@ -85,7 +85,7 @@ class Outcome:
     digest: str
     exact: bool
     model: Pieces
-    asynchronous: bool = False  # Then the hardware is not why it is inexact.
+    promised: bool = True  # Whether its strategy is an exact one.
 
 
 @dataclass(frozen=True)

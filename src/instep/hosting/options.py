@@ -7,7 +7,8 @@ from instep.errors import JobError
 from instep.job import positive_number, whole_number
 from instep.net.ticket import Ticket
 
-STRATEGIES = ("sync", "server", "swarm")
+ENGINES = ("ddp", "fsdp", "deepspeed", "horovod")
+STRATEGIES = ("sync", "server", "swarm", *ENGINES)
 DEFAULT_TIMEOUT = 5.0
 DEFAULT_CHECKPOINT_SECONDS = 300.0
 _MOST = 1024  # Workers, and threads for each.

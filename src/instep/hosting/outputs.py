@@ -40,6 +40,7 @@ class Outputs:
         self.store: Store | None = None
         self._early: deque[Event] | None = deque(maxlen=20_000)  # For the folder, once it is open.
         self._shown = entrance.rank is None or entrance.founder
+        self.has_checkpoints = True
         self._standing_by = False
         self._retry_at = 0.0
         if self._shown:
@@ -99,9 +100,9 @@ class Outputs:
         store, outcome = self.store, end.outcome
         if outcome is not None:
             path = str(store.write_model(outcome.model, outcome.step, exporting)) if store else None
-            mixed = not (outcome.exact or outcome.asynchronous)
+            mixed = outcome.promised and not outcome.exact
             self.emit(Finished(outcome.step, outcome.digest, path, mixed))
-        elif store is not None:
+        elif store is not None and self.has_checkpoints:
             saved = store.say_where_it_resumes()
             if not saved and end.error is None and store.folder.metrics.exists():
                 self.reporter.warn("no worker gave its state in time, so there is no checkpoint")

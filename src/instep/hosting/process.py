@@ -43,8 +43,10 @@ class Loaded(NamedTuple):
     batches: Batches
     loader: Loader
 
-    def replicate(self, placed: bool = False) -> tuple[Replica, m.Hello]:
-        replica = Replica(self.job, self.device, placed)
+    def replicate(
+        self, make: Callable[[Job, torch.device], Replica] = Replica
+    ) -> tuple[Replica, m.Hello]:
+        replica = make(self.job, self.device)
         weights.check_storable(replica.model)
         gc.freeze()
         facts = self._facts(replica.model)

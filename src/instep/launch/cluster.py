@@ -1,34 +1,14 @@
-"""This process as one rank of torchrun or srun: its place, its workers, and the run's ticket.
+"""Which cluster launcher started this process, by the variables that each of them sets."""
 
-The ticket goes through torch's `TCPStore`, where each rank but the first has a slot:
-
-    anything --the rank--> WANTED --rank 0--> the ticket --the rank--> TAKEN
-
-torchrun's store outlives a restart, and its nodes count restarts differently, so no key can name
-an attempt. Instead a rank wipes its slot by asking. What it finds there afterwards comes from a
-rank 0 that is alive now.
-"""
-
-from __future__ import annotations
-
-import contextlib
-import logging
 import re
-import socket
-import threading
-import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import TYPE_CHECKING
-
-import psutil
+from typing import Any
 
 from instep.errors import RunError
-
-if TYPE_CHECKING:
-    from torch.distributed import Store  # type: ignore[attr-defined]
+from instep.launch.horovodrun import HorovodRank
+from instep.launch.rank import Rank
 
 LAUNCHER_VARIABLES: tuple[str, ...] = (
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
@@ -36,171 +16,21 @@ LAUNCHER_VARIABLES: tuple[str, ...] = (
     *("TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE"),
     *("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_NTASKS", "SLURM_NPROCS"),
     *("SLURM_STEP_ID", "SLURM_STEPID", "PMI_RANK", "PMI_SIZE", "PMIX_RANK"),
+    *("LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE", "HOROVOD_RANK", "HOROVOD_SIZE"),
 )
 
-_LOOPBACK = "127.0.0.1"
-_ELSEWHERE = "192.0.2.1"  # Reserved for documentation, so only a default route leads there.
 _PORTS = range(20_000, 32_000)  # Below those that Linux gives to outgoing connections.
 _LAST_SRUN_STEP = 0xFFFFFFF0  # Higher numbers stand for batch scripts and salloc's shells.
-_WANTED, _TAKEN = "wanted", "taken"
-_FETCH_MINUTES = 10
-_POLL_SECONDS = 0.05
-# A thread that is inside torch when the interpreter exits can abort it, so it gets time to end.
-_STOP_SECONDS = 5.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Rank:
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-    run_id: str
-    first_node: str  # Rank 0's.
-    port: int
-    last_node: str | None = None
-    agent_store: bool = False  # Otherwise rank 0 hosts one.
-    cpus: int = 1
-    gpus_per_task: int = 0
-    gpus_on_node: int = 0
-
-    def address(self) -> str:
-        """This machine's IPv4 address as the other ranks reach it."""
-        first = self._first_address()
-        if not _is_loopback(first):
-            if own := _route_to(first):
-                return own
-            raise RunError(f"this machine has no route to the first node, {self.first_node}")
-        if self.local_size == self.size or self.first_node in (first, "localhost"):
-            return _LOOPBACK
-        # Debian gives a machine's own name the address 127.0.1.1, which no other machine can dial.
-        routes = (_route_to(host) for host in (self.last_node, _ELSEWHERE) if host)
-        return next(filter(None, routes), None) or _any_address()
-
-    def seats(self, gpus: int, threads: int, workers: int | None) -> list[int | None]:
-        """The GPU, or None, of each worker that this rank starts. It can see `gpus` of them."""
-        if not gpus:
-            return [None] * (workers or max(self.cpus // threads, 1))
-        if gpus <= self.gpus_per_task or gpus < self.gpus_on_node:
-            own = list(range(gpus))  # Slurm has hidden the other ranks' GPUs.
-        else:
-            own = list(range(self.local_rank, gpus, self.local_size)) or [self.local_rank % gpus]
-        return [own[slot % len(own)] for slot in range(workers or len(own))]
-
-    def publish(self, ticket: str) -> Callable[[], None]:
-        """Give `ticket` to each other rank once, in the background. The result withdraws it."""
-        if self.size == 1:
-            return lambda: None
-        host = self._first_address() if self.agent_store else self.address()
-        listener = None if self.agent_store else self._listen(host)
-        stop = threading.Event()
-
-        def serve() -> None:
-            try:
-                self._offer(_open_store(host, self.port, listener), ticket, stop)
-            except RuntimeError as error:
-                logging.getLogger("instep").warning(self._describe(error))
-
-        thread = threading.Thread(target=serve, daemon=True)
-        thread.start()
-
-        def withdraw() -> None:
-            stop.set()
-            thread.join(_STOP_SECONDS)
-
-        return withdraw
-
-    def fetch(self, check: Callable[[], None]) -> str:
-        """Wait for rank 0's ticket. `check` may raise to stop the wait."""
-        outcome: list[str | RunError] = []
-        stop = threading.Event()
-
-        def ask() -> None:
-            try:
-                if ticket := self._ask(stop):
-                    outcome.append(ticket)
-            except RuntimeError as error:
-                known = isinstance(error, RunError)
-                outcome.append(RunError(str(error) if known else self._describe(error)))
-
-        # Importing torch, looking up names and connecting each block for longer than `check` may.
-        thread = threading.Thread(target=ask, daemon=True)
-        thread.start()
-        deadline = time.monotonic() + 60 * _FETCH_MINUTES
-        try:
-            while thread.is_alive() and time.monotonic() < deadline:
-                check()
-                thread.join(_POLL_SECONDS)
-        finally:
-            stop.set()
-            thread.join(_STOP_SECONDS)
-        if not outcome:
-            raise RunError(
-                f"rank {self.rank} got no ticket from rank 0 at {self.first_node}:{self.port} in "
-                f"{_FETCH_MINUTES} minutes. All ranks must start, and restart, together"
-            )
-        if isinstance(outcome[0], RunError):
-            raise outcome[0]
-        return outcome[0]
-
-    def _offer(self, store: Store, ticket: str, stop: threading.Event) -> None:
-        waiting = {self._slot(rank) for rank in range(1, self.size)}
-        offered: set[str] = set()  # Any other slot that says TAKEN is a former attempt's.
-        while waiting and not stop.wait(_POLL_SECONDS):
-            for slot in list(waiting):
-                content = store.compare_set(slot, _WANTED, ticket)
-                if content == ticket.encode():
-                    offered.add(slot)
-                elif content == _TAKEN.encode() and slot in offered:
-                    waiting.remove(slot)
-        for slot in waiting & offered:
-            store.compare_set(slot, ticket, _WANTED)
-
-    def _ask(self, stop: threading.Event) -> str | None:
-        host, slot = self._first_address(), self._slot(self.rank)
-        if not self.agent_store:
-            host = self.address() if _is_loopback(host) else host
-            # torch would wait too, but beyond recall, and with a stack trace for each try.
-            while not _is_open(host, self.port):
-                if stop.wait(_POLL_SECONDS):
-                    return None
-        store = _open_store(host, self.port)
-        store.set(slot, _WANTED)
-        while (content := store.get(slot).decode()) == _WANTED:
-            if stop.wait(_POLL_SECONDS):
-                return None
-        store.set(slot, _TAKEN)
-        return content
-
-    def _slot(self, rank: int) -> str:
-        return f"instep/{self.run_id}/{rank}"  # Two Slurm steps can meet on one port.
-
-    def _first_address(self) -> str:
-        if self.local_size == self.size:
-            return _LOOPBACK
-        try:
-            return socket.gethostbyname(self.first_node)
-        except (OSError, UnicodeError):
-            raise RunError(f"the first node, {self.first_node}, has no IPv4 address") from None
-
-    def _listen(self, host: str) -> socket.socket:
-        try:
-            return socket.create_server((host, self.port), backlog=socket.SOMAXCONN)
-        except OSError as error:
-            raise RunError(
-                f"rank 0 cannot listen on {host}:{self.port} ({error.strerror}). "
-                "Set MASTER_PORT to a free port"
-            ) from None
-
-    def _describe(self, error: Exception) -> str:
-        reason = str(error).partition("\n")[0]
-        return f"rank {self.rank} lost the store at {self.first_node}:{self.port}: {reason}"
 
 
 def find_rank(environ: Mapping[str, str]) -> Rank | None:
-    """None unless torchrun or srun started this process. A torchrun under srun has the say."""
+    """None unless a launcher started this process. One that runs under srun has the say."""
     if "TORCHELASTIC_RUN_ID" in environ and "RANK" in environ:
         return _torchrun_rank(_Variables(environ, "torchrun"))
+    if {"RANK", "LOCAL_SIZE", "CROSS_RANK"} <= environ.keys():
+        return _deepspeed_rank(_Variables(environ, "deepspeed"))
+    if {"HOROVOD_RANK", "HOROVOD_GLOO_RENDEZVOUS_ADDR"} <= environ.keys():
+        return _horovodrun_rank(_Variables(environ, "horovodrun"))
     if "SLURM_STEP_ID" in environ:
         variables = _Variables(environ, "srun")
         # Some versions of Slurm print the special steps' numbers as negative.
@@ -233,18 +63,45 @@ class _Variables:
 
 
 def _torchrun_rank(variables: _Variables) -> Rank:
-    size = variables.number("WORLD_SIZE", 1)
-    local_size = variables.number("LOCAL_WORLD_SIZE", 1, size)
     return Rank(
-        rank=variables.number("RANK", 0, size - 1),
-        size=size,
-        local_rank=variables.number("LOCAL_RANK", 0, local_size - 1),
-        local_size=local_size,
+        **_place(variables, "WORLD_SIZE", "LOCAL_WORLD_SIZE", "RANK", "LOCAL_RANK"),
         run_id=variables.environ["TORCHELASTIC_RUN_ID"],
         first_node=variables.text("MASTER_ADDR"),
         port=variables.number("MASTER_PORT", 1, 65_535),
         agent_store=variables.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
     )
+
+
+def _deepspeed_rank(variables: _Variables) -> Rank:
+    return Rank(
+        **_place(variables, "WORLD_SIZE", "LOCAL_SIZE", "RANK", "LOCAL_RANK"),
+        run_id="deepspeed",
+        first_node=variables.text("MASTER_ADDR"),
+        port=variables.number("MASTER_PORT", 1, 65_535),
+    )
+
+
+def _horovodrun_rank(variables: _Variables) -> Rank:
+    names = (f"HOROVOD_{name}" for name in ("SIZE", "LOCAL_SIZE", "RANK", "LOCAL_RANK"))
+    return HorovodRank(
+        **_place(variables, *names),
+        run_id="horovodrun",
+        first_node=variables.text("HOROVOD_GLOO_RENDEZVOUS_ADDR"),
+        port=variables.number("HOROVOD_GLOO_RENDEZVOUS_PORT", 1, 65_535),
+        interface=variables.text("HOROVOD_GLOO_IFACE"),
+    )
+
+
+def _place(variables: _Variables, *names: str) -> dict[str, Any]:
+    """By the names of the variables for the size, the local size, the rank and the local rank."""
+    size = variables.number(names[0], 1)
+    local_size = variables.number(names[1], 1, size)
+    return {
+        "size": size,
+        "local_size": local_size,
+        "rank": variables.number(names[2], 0, size - 1),
+        "local_rank": variables.number(names[3], 0, local_size - 1),
+    }
 
 
 def _srun_rank(variables: _Variables) -> Rank:
@@ -287,43 +144,3 @@ def _outer_nodes(nodes: str) -> tuple[str, str]:
     firsts = re.sub(r"\[(\d+)[^]]*\]", r"\1", nodes)
     lasts = re.sub(r"\[[^]]*?(\d+)\]", r"\1", nodes)
     return firsts.split(",")[0], lasts.split(",")[-1]
-
-
-def _open_store(host: str, port: int, listener: socket.socket | None = None) -> Store:
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
-    return TCPStore(
-        host,
-        port,
-        is_master=listener is not None,
-        timeout=timedelta(minutes=2),
-        wait_for_workers=False,
-        # Left to itself, the store listens on every interface. It closes the descriptor.
-        master_listen_fd=None if listener is None else listener.detach(),
-    )
-
-
-def _is_open(host: str, port: int) -> bool:
-    with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=2):
-        return True
-    return False
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.")
-
-
-def _route_to(host: str) -> str | None:
-    """The address that packets to another machine would come from. None are sent."""
-    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 9))
-        address: str = probe.getsockname()[0]
-        return None if _is_loopback(address) else address
-    return None
-
-
-def _any_address() -> str:
-    """A machine with nothing but loopback can only be hosting all the nodes itself."""
-    entries = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
-    addresses = (entry.address for entry in entries if entry.family == socket.AF_INET)
-    return next((address for address in addresses if not _is_loopback(address)), _LOOPBACK)

@@ -81,7 +81,7 @@ class Group:
         self._engine = self._connect(rank)
 
     def _connect(self, rank: int) -> Any:
-        with _without_preemption():
+        with without_preemption():
             return dist.ProcessGroupGloo(self._store, rank, self._size, _PATIENCE)
 
     def swap(self, sends: Transfers, receives: Transfers) -> None:
@@ -226,7 +226,7 @@ def _raw(vector: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _without_preemption() -> Iterator[None]:
+def without_preemption() -> Iterator[None]:
     """Threads that start in here do not push another off its core when they wake.
 
     Gloo's network thread spins while a sender holds its lock. If it has taken that sender's core,

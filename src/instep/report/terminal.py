@@ -63,7 +63,9 @@ class PlainLines:
                 self._finish_progress()
                 self._print(f"finished at step {event.step}")
                 if event.mixed:
-                    self._print("on mixed hardware: equal to one worker's only within rounding")
+                    self._print(
+                        "mixed hardware or strategies: equal to one worker's within rounding"
+                    )
                 if event.model_path:
                     self._print(f"model {event.model_path}")
                 self._print(f"digest {event.digest}", "bold")

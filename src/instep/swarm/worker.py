@@ -88,7 +88,8 @@ class Worker:
             clip_grad_norm=job.clip_grad_norm,
         )
         if stored is not None:
-            reached = {"epoch": replica.step, "scheduled": replica.step, "method": stored["swarm"]}
+            reached = {"epoch": replica.step, "scheduled": replica.step}
+            reached |= {"method": stored["swarm"]} if "swarm" in stored else {}
             optimizer.load_state_dict(optimizer.state_dict() | reached)
         optimizer._trainee.on_round = self._record
         self._batch = replica.step * self._plan.batch_size // self._plan.micro_batch_size

@@ -12,9 +12,9 @@ import torch
 from instep.compute.layout import Layout
 from instep.compute.tally import Tally
 from instep.net.message import Message
-from instep.plan import Plan
 from instep.sync.control import messages as m
 from instep.sync.exchanger import Exchanger, Total
+from instep.sync.handover import Haul
 from instep.tree import Forest, Node
 
 _LOOK_AHEAD = 256
@@ -31,20 +31,28 @@ class Piece:
     first_deal: list[int]  # The best guess at the next step's.
 
 
-Order = Total | m.Restore | m.Export | m.TakeCheckpoint | m.Detach | m.Stop
+@dataclass(frozen=True)
+class Packing:
+    """This member is a source in a handover. It packs once it has made the update."""
+
+    order: m.Handover
+    exchanger: Exchanger
+
+
+Order = Total | Packing | m.Forget | m.Restore | m.Export | m.TakeCheckpoint | m.Detach | m.Stop
 
 
 class Desk:
     def __init__(
         self,
         name: str,
-        plan: Plan,
+        facts: m.Facts,
         layout: Layout,
         device: torch.device,
         send: Callable[[Message], None],
     ) -> None:
-        self._name, self._plan, self._layout, self._device = name, plan, layout, device
-        self._send = send
+        self._name, self._plan, self._layout, self._device = name, facts.plan, layout, device
+        self._send, self._shard_sizes = send, facts.shards
         self._changed = threading.Condition()
         self._orders: deque[Order] = deque()  # These come first: the deal assumes that they ran.
         self._awaited: int | None = None  # The token of the state that all else waits for.
@@ -91,7 +99,7 @@ class Desk:
 
     def receive(self, message: m.ToWorker) -> None:
         with self._changed:
-            if isinstance(message, m.Deal | m.Reduce) and message.round != self._round:
+            if isinstance(message, m.Deal | m.Reduce | m.Handover) and message.round != self._round:
                 self._enter(message.round)
             self._receive(message)
             if self._orders or self._queue:
@@ -105,6 +113,10 @@ class Desk:
             case m.Reduce() if self._exchanger:
                 self._nodes = message.nodes or self._nodes
                 self._exchanger.submit(message.round, self._nodes, self._forest.values)
+            case m.Handover() if self._exchanger and self._exchanger.rank in message.sources:
+                self._orders.append(Packing(message, self._exchanger))
+            case m.Handover() if self._exchanger:
+                self._exchanger.hand_over(Haul(message, self._exchanger.rank))
             case m.Commit() if self._total:
                 self._orders.append(replace(self._total, lineage=message.lineage))
                 self._enter(None)
@@ -116,7 +128,7 @@ class Desk:
                     self._exchanger.deliver(message)
             case m.Regroup():
                 self._regroup(message)
-            case m.Export() | m.TakeCheckpoint() | m.Restore(token=None):
+            case m.Export() | m.TakeCheckpoint() | m.Forget() | m.Restore(token=None):
                 self._orders.append(message)
             case m.AwaitState():
                 self._awaited = message.token
@@ -134,7 +146,7 @@ class Desk:
 
     def _detach(self, message: m.Detach) -> None:
         """Totals are of no use without the state that they belong to."""
-        useless = (m.Export,) if self._awaited is None else (m.Export, Total)
+        useless = (m.Export, Packing) if self._awaited is None else (m.Export, Packing, Total)
         self._orders = deque(order for order in self._orders if not isinstance(order, useless))
         self._orders.append(message)
         self._awaited = None
@@ -153,7 +165,9 @@ class Desk:
 
     def _regroup(self, message: m.Regroup) -> None:
         self._leave_group()
-        self._exchanger = Exchanger(self._name, message, self._layout, self._device, self._report)
+        self._exchanger = Exchanger(
+            self._name, message, self._layout, self._shard_sizes, self._device, self._report
+        )
         self._exchanger.start()
 
     def _report(self, exchanger: Exchanger, news: Message | Total) -> None:

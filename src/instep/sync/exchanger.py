@@ -16,6 +16,7 @@ from instep.net.message import Message
 from instep.net.shared import SharedGroup
 from instep.sync.control.messages import Broken, Publish, Regroup, Round, Tensors
 from instep.sync.exchange import Seat, exchange
+from instep.sync.handover import Haul, carry
 from instep.tree import Node
 
 
@@ -27,6 +28,10 @@ class Total:
     tally: Tally
     seconds: float
     lineage: str = ""
+    haul: Haul | None = None  # Of a handover, which has no sum.
+
+
+_Sums = tuple[Round, list[tuple[Node, int]], dict[Node, Tally]]
 
 
 class Exchanger(threading.Thread):
@@ -38,19 +43,23 @@ class Exchanger(threading.Thread):
         name: str,
         regroup: Regroup,
         layout: Layout,
+        shard_sizes: list[int],
         device: torch.device,
         report: Callable[["Exchanger", Message | Total], None],
     ) -> None:
         super().__init__(name=f"generation-{regroup.generation}", daemon=True)
-        self.generation, self._rank = regroup.generation, regroup.members.index(name)
+        self.generation, self.rank = regroup.generation, regroup.members.index(name)
         self._regroup, self._layout, self._device, self._report = regroup, layout, device, report
+        self._shard_sizes = shard_sizes
         self._store = Rendezvous(self._publish)
         self._link = LinkGroup(self._post)
-        self._orders: SimpleQueue[tuple[Round, list[tuple[Node, int]], dict[Node, Tally]] | None]
-        self._orders = SimpleQueue()
+        self._orders: SimpleQueue[_Sums | Haul | None] = SimpleQueue()
 
     def submit(self, round_: Round, nodes: list[tuple[Node, int]], held: dict[Node, Tally]) -> None:
-        self._orders.put((round_, nodes, {n: held[n] for n, rank in nodes if rank == self._rank}))
+        self._orders.put((round_, nodes, {n: held[n] for n, rank in nodes if rank == self.rank}))
+
+    def hand_over(self, haul: Haul) -> None:
+        self._orders.put(haul)
 
     def deliver(self, message: Publish | Tensors) -> None:
         if isinstance(message, Publish):
@@ -80,7 +89,7 @@ class Exchanger(threading.Thread):
 
     def _post(self, ranks: list[int], pieces: list[memoryview]) -> None:
         names = [self._regroup.members[rank] for rank in ranks]
-        self._report(self, Tensors(self.generation, self._rank, names, pieces=pieces))
+        self._report(self, Tensors(self.generation, self.rank, names, pieces=pieces))
 
     def _take_seat(self) -> Seat | None:
         size = len(self._regroup.members)
@@ -90,16 +99,23 @@ class Exchanger(threading.Thread):
             torch.cuda.set_device(self._device)
         group: Swapper = self._link
         if self._regroup.transport == "nccl":
-            group = CollectiveGroup(self._store, self._rank, size, self._device)
+            group = CollectiveGroup(self._store, self.rank, size, self._device)
         elif self._regroup.transport == "gloo":
-            group = SharedGroup(Group(self._store, self._rank, size), self._rank, size)
-        return Seat(group, self._rank, size, self._layout, self._device)
+            group = SharedGroup(Group(self._store, self.rank, size), self.rank, size)
+        return Seat(group, self.rank, size, self._layout, self._device)
 
     def _serve(self, seat: Seat | None) -> bool:
         item = self._orders.get()
         if item is None or self._store.cancelled:
             return False
-        (round_, nodes, mine), start = item, time.perf_counter()
+        start = time.perf_counter()
+        if isinstance(item, Haul):
+            haul = carry(seat, item, self._shard_sizes)
+            self._report(
+                self, Total(item.order.round, Tally(), time.perf_counter() - start, "", haul)
+            )
+            return True
+        round_, nodes, mine = item
         if seat is None:
             (total,) = mine.values()
         else:

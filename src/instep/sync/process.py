@@ -2,9 +2,13 @@
 
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
+from instep.compute.replica import Replica
 from instep.hosting.process import Line, Loaded, serve
 from instep.sync.control.messages import ToWorker
 from instep.sync.desk import Desk
+from instep.sync.shards import ShardedReplica
 from instep.sync.worker import Worker
 
 
@@ -13,7 +17,9 @@ def main(raw_orders: Any) -> NoReturn:
 
 
 def _work(loaded: Loaded, line: Line) -> None:
-    replica, hello = loaded.replicate()
-    desk = Desk(loaded.orders.name, loaded.plan, replica.layout, replica.device, line.send)
+    replica, hello = loaded.replicate(ShardedReplica if loaded.orders.brief else Replica)
+    if isinstance(replica, ShardedReplica):
+        hello = replace(hello, facts=replace(hello.facts, shards=replica.sizes))
+    desk = Desk(loaded.orders.name, hello.facts, replica.layout, replica.device, line.send)
     line.greet(hello, desk.receive)
     Worker(replica, hello, loaded.batches, loaded.loader, desk, line.send).run()

@@ -2,7 +2,7 @@
 
 import time
 
-from instep.hosting.crew import Trade
+from instep.hosting.crew import Site, Trade
 from instep.hosting.launcher import Launcher
 from instep.hosting.options import Options
 from instep.launch.source import Source
@@ -27,11 +27,17 @@ class Run(Launcher[Host]):
         task: Task = "train",
         weights: bytes | None = None,
         history: History | None = None,
+        replicas: int | None = None,
     ) -> None:
-        """`weights` is a model file, to evaluate or predict with."""
+        """`weights` is a model file, to evaluate or predict with. With a number of `replicas`, even
+        0, the optimizer is sharded."""
         super().__init__(source, options, history)
         self._task, self._weights, self._training = task, weights, task == "train"
+        self._replicas = replicas
         self.predictions: dict[int, a.Pieces] = {}
+
+    def _site(self) -> Site:
+        return self._entrance.site._replace(brief=self._replicas is not None)
 
     def _logic(self, hello: m.Hello, me: Peer, progress: Progress) -> Host:
         entrance = self._entrance
@@ -41,6 +47,7 @@ class Run(Launcher[Host]):
             timeout=entrance.timeout,
             threads=entrance.threads,
             hosts=entrance.hosts,
+            replicas=self._replicas if hello.facts.shards else None,
         )
         return Host(setup, me, progress.mark, time.monotonic())
 

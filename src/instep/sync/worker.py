@@ -20,10 +20,12 @@ from instep.events import Record, sendable
 from instep.net.message import Message
 from instep.plan import Progress, Spec
 from instep.state import codec, snapshot, weights
+from instep.sync import handover
 from instep.sync.control import messages as m
 from instep.sync.control.course import take_result
-from instep.sync.desk import Desk, Piece
+from instep.sync.desk import Desk, Packing, Piece
 from instep.sync.exchanger import Total
+from instep.sync.shards import ShardedReplica
 
 
 class Worker:
@@ -38,7 +40,7 @@ class Worker:
     ) -> None:
         self._replica, self._batches, self._loader = replica, batches, loader
         self._facts, self._plan, self._profile = hello.facts, hello.facts.plan, hello.profile
-        self._progress, self._lineage = Progress(), hello.digest
+        self._progress, self._lineage, self._initial = Progress(), hello.digest, hello.digest
         self._desk, self._send = desk, send
         self._stopwatch = Stopwatch(replica.device)
         self._passes = Passes(replica, self._plan, self._load, self._stopwatch)
@@ -50,6 +52,12 @@ class Worker:
                     self._compute(task)
                 case Total():
                     self._apply(task)
+                case Packing(order, exchanger):
+                    with self._stopwatch("reduce"):
+                        exchanger.hand_over(handover.pack(self._sharded, order, exchanger.rank))
+                case m.Forget():
+                    self._sharded.reset()
+                    self._start_from(Progress(), self._initial)
                 case m.Export():
                     self._send(self._export(task))
                 case m.TakeCheckpoint():
@@ -92,7 +100,7 @@ class Worker:
                 return self._passes.evaluate(spec)
             case m.Kind.PREDICT:
                 return self._passes.predict(spec)
-            case m.Kind.ALIGN:
+            case _:
                 return Tally(rows=[snapshot.weights_to_share(self._replica)])
 
     def _apply(self, total: Total) -> None:
@@ -101,10 +109,18 @@ class Worker:
         # A newcomer's state may be past the first totals that it received.
         repeated = round_.kind is m.Kind.EVALUATE and self._progress.evaluated == round_.step
         if round_.step == self._replica.step + round_.trains and not repeated:
-            record, self._lineage = self._use(round_, total.tally), total.lineage
+            self._lineage = total.lineage
+            record = self._take(total.haul) if total.haul else self._use(round_, total.tally)
             if record is not None and round_.recorded:
                 take_result(self._progress, self._facts, round_, record)
         self._send(m.Applied(round_, record, self._stopwatch.take()))
+
+    def _take(self, haul: handover.Haul) -> Record | None:
+        with self._stopwatch("update"):
+            checkpoint = handover.unpack(self._sharded, haul)
+        if checkpoint is not None:
+            self._send(m.CheckpointTaken(self._progress, pieces=[checkpoint]))
+        return None
 
     def _use(self, round_: m.Round, total: Tally) -> Record | None:
         if round_.kind is m.Kind.EVALUATE:
@@ -144,7 +160,13 @@ class Worker:
         return trace_to_samples(error, spec, self._batches, self._replica.device, try_out)
 
     def _standing(self) -> m.Standing:
-        return m.Standing(self._profile, copy.copy(self._progress), self._lineage)
+        shards = tuple(self._sharded.held) if self._facts.shards else ()
+        return m.Standing(self._profile, copy.copy(self._progress), self._lineage, shards)
+
+    @property
+    def _sharded(self) -> ShardedReplica:
+        assert isinstance(self._replica, ShardedReplica)
+        return self._replica
 
     def _export(self, export: m.Export) -> m.Exported:
         model, standing = self._replica.model, self._standing()
@@ -163,11 +185,16 @@ class Worker:
     def _restore(self, message: m.Restore) -> None:
         data = b"".join(message.pieces)
         message.pieces.clear()
-        if message.what == "snapshot":
+        if isinstance(self._replica, ShardedReplica):
+            self._replica.restore(data, whole=message.token is None)
+        elif message.what == "snapshot":
             snapshot.restore(self._replica, data)
         else:
             weights.load_weights(self._replica.model, safetensors.torch.load(data))
             self._replica.buffers.settle()
-        self._progress, self._lineage = message.progress, message.lineage
-        self._passes = Passes(self._replica, self._plan, self._load, self._stopwatch)
+        self._start_from(message.progress, message.lineage)
         self._send(m.Restored())
+
+    def _start_from(self, progress: Progress, lineage: str) -> None:
+        self._progress, self._lineage = progress, lineage
+        self._passes = Passes(self._replica, self._plan, self._load, self._stopwatch)

@@ -18,9 +18,10 @@ from instep.sync.control.course import Course
 from instep.sync.control.dealer import Dealer
 from instep.sync.control.journal import Journal
 from instep.sync.control.keeper import Keeper
+from instep.sync.control.placement import Placement
 from instep.sync.control.roster import Member, Roster
 from instep.sync.control.setup import Setup
-from instep.sync.control.watch import Watch
+from instep.sync.control.watch import EXPORT_TIMEOUTS, Watch
 from instep.tree import Node, cover
 
 _MOST_STRIKES = 5
@@ -48,6 +49,10 @@ class Driver:
         self._course = Course(setup, self.progress, emit)
         self._keeper = Keeper(self.roster, numbers, emit)
         self._watch = Watch(self.roster, setup.timeout, setup.facts.gradient_bytes, emit)
+        self.placement: Placement | None = None
+        if setup.replicas is not None:
+            self.placement = Placement(setup.facts.shards, setup.replicas, self.roster)
+        self._handover: m.Round | None = None  # If that is the open round. It has no dealer.
         self._embedded: list[tuple[Node, str]] = []  # Who has the step's batches, and their graphs.
         self._speeds: dict[m.Kind, Speeds] = defaultdict(Speeds)
         self._arriving: dict[str, tuple[m.Standing, str]] = {}
@@ -68,9 +73,11 @@ class Driver:
             self._arriving.pop(name, None)
             if self.roster.remove(name):
                 lost.add(name)
+                if self.placement is not None:
+                    self.placement.remove(name)
         if not lost:
             return
-        if not self.roster.with_state():
+        if not self.roster.with_state() or not (self.placement is None or self.placement.whole):
             self.orphaned = True
             return
         for name in sorted(lost):
@@ -85,6 +92,8 @@ class Driver:
     def receive(self, member: str, message: object, now: float) -> None:
         roster, dealer = self.roster, self._dealer
         if member not in roster.members:
+            if isinstance(message, m.Want) and message.leaving:
+                self._emit(Send([member], m.Released()))
             return
         if isinstance(message, m.Done):
             self._speeds[message.round.kind].observe(member, message.seconds)
@@ -93,8 +102,10 @@ class Driver:
                 self._done(dealer, member, message, now)
             case m.Applied():
                 self._applied(member, message, now)
-            case m.Reduced() if dealer and message == m.Reduced(dealer.round, roster.generation):
+            case m.Reduced(round_, roster.generation) if round_ == self._open_round:
                 self._unreduced.discard(member)
+            case m.Want() if self.placement is not None:
+                self.placement.want(member, message)
             case m.Failed() if dealer and message.round == dealer.round:
                 dealer.failed(member, message)
             case m.Recalled() if dealer and message.round == dealer.round:
@@ -117,20 +128,37 @@ class Driver:
         self.deadline = None
         if self._nodes is not None and not self._unreduced:
             self._commit(now)
-        if self._arriving and self._nodes is None and self._course.between_steps:
-            self._admit()
-        if self._dealer is None:
+        if self._nodes is None and self._course.between_steps:
+            self._let_in_and_out()
+        if self._open_round is None:
             self._between_rounds(now)
         if self._dealer is not None:
             self._in_round(self._dealer, now)
+        elif self._handover is not None and self.placement is not None:
+            self._in_handover(self.placement, now)
+
+    @property
+    def _open_round(self) -> m.Round | None:
+        return self._dealer.round if self._dealer else self._handover
+
+    def _let_in_and_out(self) -> None:
+        if self.placement is not None and self.placement.awaited:
+            self._dealer = None  # Whoever leaves cannot wait for the step's end.
+        # With shards, one who comes may have stale weights, and must not be dealt work at once.
+        if self._arriving and not (self.placement and self._dealer):
+            self._admit()
 
     def _between_rounds(self, now: float) -> None:
         if self._course.awaits_result:
             return
-        kind = self._course.upcoming()
-        if kind is None:
+        kind, placement = self._course.upcoming(), self.placement
+        if placement is not None and kind is None and self.journal.settled:
+            placement.close()
+        if placement is not None and placement.due and self._course.between_steps:
+            self._hand_over(placement)
+        elif kind is None:
             self._finish(now)
-        elif not self._waits_for_laggards(now):
+        elif not self._waits_for_laggards(now) and not self.orphaned:
             if self._watch.detour_is_over(now):
                 self._regroup()
             self._open(kind)
@@ -141,6 +169,25 @@ class Driver:
         self._dealer = Dealer(round_, size, self._speeds[kind], self.roster, self._emit)
         if kind is m.Kind.BACKPROPAGATE:
             self._dealer.preferred = self._embedded
+
+    def _hand_over(self, placement: Placement) -> None:
+        self._handover = self._course.open(m.Kind.HANDOVER)
+        self._nodes, self._unreduced = [], set(self.roster.members)
+        self._emit(Send(self.roster.names, placement.plan(self._handover)))
+
+    def _in_handover(self, placement: Placement, now: float) -> None:
+        """A source that is stuck in a micro-batch holds up everyone."""
+        late = sorted({name for name in placement.sources if self.roster.members[name].backlog})
+        if not late and self._watch.engine_hangs(now):
+            self.roster.take_detour("does not get through between the machines")
+            self._regroup()
+        elif self._watch.has_waited(1, now) and placement.could_do_without(late):
+            self._regroup()
+        elif self._watch.has_waited(EXPORT_TIMEOUTS, now) and late:
+            self._bench(late[0])
+        if self._handover is None and not self.orphaned:
+            self._hand_over(placement)
+        self.deadline = self._watch.await_closing(now)
 
     def _in_round(self, dealer: Dealer, now: float) -> None:
         if not dealer.all_held:
@@ -165,8 +212,8 @@ class Driver:
         self._emit(Send(self.roster.names, m.Reduce(dealer.round, nodes)))
 
     def _commit(self, now: float) -> None:
-        assert self._dealer is not None and self._nodes is not None
-        round_ = self._dealer.round
+        round_ = self._open_round
+        assert round_ is not None and self._nodes is not None
         self._lineage = self._term if round_.ends_step else self._lineage
         self._emit(Send(self.roster.names, m.Commit(round_, self._lineage)))
         self.roster.committed()
@@ -174,7 +221,11 @@ class Driver:
         self._embedded = self._nodes if round_.kind is m.Kind.EMBED else self._embedded
         self.journal.committed(round_, self.roster.with_state(), self._nodes, now)
         self._watch.closed(now)
-        self._dealer = self._nodes = None
+        if self.placement is not None:
+            self.placement.stale |= round_.ends_step
+            if self._handover and (released := self.placement.committed()):
+                self._emit(Send(released, m.Released()))
+        self._dealer = self._nodes = self._handover = None
 
     def _finish(self, now: float) -> None:
         if not self.journal.settled:
@@ -190,8 +241,11 @@ class Driver:
         newcomers = []
         for name, (standing, host) in self._arriving.items():
             level = standing.position == (self.progress.mark, self._lineage)
+            level &= not (self.placement and self.placement.over)
             self.roster.members[name] = Member(standing.profile, host, has_state=level)
             newcomers += [] if level else [name]
+            if self.placement is not None:
+                self.placement.add(name, standing.shards if level else ())
             if standing.profile.arithmetic != self._arithmetic and not self.progress.mixed:
                 self.progress.mixed = True
                 note = (
@@ -209,7 +263,7 @@ class Driver:
         """An exchange under way is given up. The members keep their sums for the next one."""
         self.roster.regroup()
         self._watch.reopened()
-        self._nodes, self._last_nodes = None, []
+        self._nodes, self._last_nodes, self._handover = None, [], None
 
     def _waits_for_laggards(self, now: float) -> bool:
         limits = self._watch.limits(self.roster.laggards(), self._keeper.donors, now)

@@ -42,7 +42,8 @@ class Host:
         self.membership = Membership(me, setup.timeout, self, self._emit)
         self.ledger = Ledger(mark, self._emit)
         self._household = Household(setup.timeout, self._emit)
-        self.saver = Saver(self._household, self.ledger, self._emit, now)
+        gather = None if setup.replicas is None else self._gather
+        self.saver = Saver(self._household, self.ledger, self._emit, now, gather)
         self.office: Office | None = None
         self._terms = itertools.count()
         self._uplink: str | None = None  # Once the leader has welcomed this host.
@@ -50,6 +51,8 @@ class Host:
         self._hosts = setup.hosts
         self._deserted_at: float | None = None
         self._put_off: deque[Callable[[], None]] = deque()  # What must not run inside the driver.
+        self._leaving: set[str] = set()  # Workers that wait to be rid of their shards,
+        self._stopping = False  # after which the host itself may leave.
         self._parting: Parting | None = None
 
     @property
@@ -103,11 +106,12 @@ class Host:
                 # Followers may be on their way to a host that has only just taken over.
                 self._deserted_at = self._now + self._setup.timeout * bool(self.membership.known)
             case a.Interrupted():
-                self._leave(a.End())
+                self._stop()
 
     def _advance(self) -> None:
         now, membership = self._now, self.membership
         membership.tick(now)
+        self._let_go([name for name in self._leaving if not self._household.serves(name)])
         for member in self._household.tick(now):
             self._to_driver(member, m.Silent())
         if self.office is not None:
@@ -192,11 +196,38 @@ class Host:
     def _retire(self, member: str) -> None:
         """A machine that shuts down signals every process, and one must yet give the checkpoint."""
         residents = self._household.residents
-        if any(resident.current for name, resident in residents.items() if name != member):
+        staying = residents.keys() - self._leaving - {member}
+        if not any(residents[name].current for name in staying):
+            self._stop()
+        elif self._setup.replicas is None:
+            self._let_go([member])
+        else:
+            self._leaving.add(member)
+            self._to_driver(member, m.Want(checkpoint=False, leaving=True))
+
+    def _stop(self) -> None:
+        """Leave. Shards are first handed to the other hosts, and gathered for a checkpoint."""
+        residents = self._household.residents
+        members = [name for name, r in residents.items() if r.serving and r.current]
+        if self._setup.replicas is None or not members:
+            self._leave(a.End())
+            return
+        self._stopping, self._leaving = True, set(members)
+        collector = min(members, key=lambda name: residents[name].backlog)
+        for name in members:
+            self._to_driver(name, m.Want(name == collector and bool(self.saver.saving), True))
+
+    def _let_go(self, members: list[str]) -> None:
+        self._leaving -= set(members)
+        if self._stopping and not self._leaving:
+            self._stopping = False
+            self._leave(a.End())
+        for member in members if not (self._stopping or self._parting) else ():
             self._emit(a.Dismiss(member, "has left, on SIGTERM"))
             self._lose(member)
-        else:
-            self._leave(a.End())
+
+    def _gather(self, member: str) -> None:
+        self._put_off.append(lambda: self._to_driver(member, m.Want(checkpoint=True)))
 
     # To and from the driver.
 
@@ -213,6 +244,9 @@ class Host:
             return
         if isinstance(message, m.Dismissed) and message.whole_host and self.office is None:
             self._leave(a.End(error=RunError(f"{members[0]} {message.reason}")))
+            return
+        if isinstance(message, m.Released):
+            self._put_off.append(lambda: self._let_go([n for n in members if n in self._leaving]))
             return
         reached = self._household.deliver(members, message, self._now)
         if isinstance(message, m.Commit) and message.round.ends_step:

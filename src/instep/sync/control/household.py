@@ -25,6 +25,7 @@ class Resident:
     awaiting: bool = False  # A state.
     backlog: int = 0
     recovered: bool = False
+    collects: bool = False  # It has been told to gather a checkpoint from shards.
     results: deque[m.Applied] = field(default_factory=deque)  # That are not yet in the ledger.
 
 
@@ -33,6 +34,7 @@ class Household:
         self._timeout, self._emit = timeout, emit
         self.residents: dict[str, Resident] = {}
         self.group_size = 0  # Of the last generation.
+        self._ranks: list[str] = []
         self._stuck: dict[str, float] = {}  # When each is given up.
         self._pinged: dict[str, float] = {}
 
@@ -45,6 +47,9 @@ class Household:
         added = {name: Resident(current=recovered, recovered=recovered) for name in names}
         self.residents |= added
         return list(added)
+
+    def serves(self, name: str) -> bool:
+        return name in self.residents and self.residents[name].serving
 
     def remove(self, name: str) -> bool:
         """Returns whether it was serving."""
@@ -81,7 +86,7 @@ class Household:
 
     def deliver(self, members: list[str], message: Message, now: float) -> list[str]:
         """From the driver. Returns those that it reached."""
-        names = [n for n in members if n in self.residents and self.residents[n].serving]
+        names = list(filter(self.serves, members))
         if isinstance(message, m.Detach):
             self.detach(names)
             for name in names if message.stuck else ():
@@ -102,6 +107,11 @@ class Household:
                     resident.awaiting = True
                 case m.Regroup():
                     self.group_size, resident.current = len(message.members), not resident.awaiting
+                    self._ranks = message.members
+                case m.Handover(collectors=collectors):
+                    resident.collects |= any(self._ranks[rank] == name for rank in collectors)
+                case m.Forget():
+                    resident.recovered = False
                 case m.Ping():
                     self._pinged.setdefault(name, now + self._timeout)
         return names

@@ -41,6 +41,7 @@ class Kind(enum.Enum):
     EVALUATE = "evaluate"
     PREDICT = "predict"
     ALIGN = "align"  # On mixed hardware: every member takes on one member's weights.
+    HANDOVER = "handover"  # With a sharded optimizer: see `placement.py`.
 
 
 class Round(msgspec.Struct, frozen=True):
@@ -82,6 +83,7 @@ class Standing(Message, frozen=True):
     profile: Profile
     progress: Progress
     lineage: str  # The driver that committed its last step, or where its state came from.
+    shards: tuple[int, ...] = ()  # That it holds, of a sharded optimizer.
 
     @property
     def position(self) -> tuple[tuple[int, int], str]:
@@ -168,7 +170,32 @@ class Gone(Message, frozen=True):
     """Said by the host for a worker that has died or left."""
 
 
+class Want(Message, frozen=True):
+    """Said by the host for a worker that is to gather a checkpoint, or to give up its shards."""
+
+    checkpoint: bool
+    leaving: bool = False
+
+
 # From the driver to members.
+
+
+class Handover(Message, frozen=True):
+    """Opens its round, and takes the place of `Deal` and `Reduce`. Members go by their ranks."""
+
+    round: Round
+    sources: list[int]  # By shard.
+    moves: list[tuple[int, int]]  # A shard, and a new holder.
+    holders: list[list[int]] | None  # By shard, from the commit on. None if they stay.
+    collectors: list[int]  # They get every shard, for a checkpoint.
+
+
+class Released(Message, frozen=True):
+    """For the host: this worker holds nothing that the run needs, and may leave."""
+
+
+class Forget(Message, frozen=True):
+    """A shard is lost, and the others are of no use without it: go back to the initial state."""
 
 
 class Detach(Message, frozen=True):
@@ -255,11 +282,11 @@ class Tensors(Parcel, frozen=True):
 
 ToDriver = (
     Restored | Done | Predicted | Failed | Recalled | Reduced | Broken | Applied | Exported | Silent
-    | Gone | Publish | Tensors
+    | Gone | Want | Publish | Tensors
 )  # fmt: skip
 ToMember = (
     Detach | Dismissed | Ping | Regroup | AwaitState | Restore | Deal | Recall | Reduce | Commit
-    | Export | Publish | Tensors
+    | Export | Handover | Released | Forget | Publish | Tensors
 )  # fmt: skip
 FromWorker = (
     ToDriver | Hello | Standing | CheckpointTaken | Logs | Fatal | Retiring | Pong | Goodbye

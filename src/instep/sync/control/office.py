@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from instep.errors import RunError
 from instep.events import Log
+from instep.hosting.rules import MUSTER_SECONDS
 from instep.net.message import Message
 from instep.sync.control import messages as m
 from instep.sync.control.actions import Action, Send
@@ -14,7 +15,6 @@ from instep.sync.control.driver import Driver
 from instep.sync.control.setup import Setup
 
 _MOST_SETBACKS = 3  # Losses of every copy of the state, with no new step between them.
-_MUSTER_SECONDS = 120.0
 
 
 class Office:
@@ -30,10 +30,14 @@ class Office:
     ) -> None:
         """The first step waits for the workers of `hosts` hosts. The run has been at `recorded`."""
         self._setup, self._name, self._route, self._emit = setup, name, route, emit
-        self._hosts, self._muster_until = hosts, now + _MUSTER_SECONDS
+        self._hosts, self._muster_until = hosts, now + MUSTER_SECONDS
         self._numbers = itertools.count()
         self._waiting: dict[str, m.Standing] = {}
         self._furthest, self._setbacks = recorded, 0
+        self._sent_back: set[str] = (
+            set()
+        )  # Those that were told to `Forget`, and have yet to stand.
+        self._patient_until: float | None = None  # For those, or for the holders of missing shards.
         self.links: dict[str, str] = {}  # By member.
         self.driver: Driver | None = None
 
@@ -41,11 +45,12 @@ class Office:
     def deadline(self) -> float | None:
         if self.driver is not None:
             return self.driver.deadline
-        return self._muster_until if self._waiting else None
+        return (self._patient_until or self._muster_until) if self._waiting else None
 
     def offered(self, link: str, standings: Mapping[str, m.Standing]) -> None:
         self.lose([name for name in standings if name in self.links])
-        marks = [standing.progress.mark for standing in standings.values()]
+        self._sent_back -= standings.keys()
+        marks = [s.progress.mark for s in self._whole(standings.values())] or [(0, -1)]
         # The driver may lack the result of an evaluation that it has committed.
         if self.driver is not None and max(marks)[0] > self.driver.progress.step:
             note = f"{next(iter(standings))} brings the state of step {max(marks)[0]}"
@@ -58,16 +63,9 @@ class Office:
         names = [name for name in names if self.links.pop(name, None) is not None]
         for name in names:
             self._waiting.pop(name, None)
-        if self.driver is None:
-            return
-        self.driver.lose(names)
-        if self.driver.orphaned:
-            step = self.driver.progress.step
-            self._setbacks = 1 if step > self._furthest else self._setbacks + 1
-            self._furthest = max(step, self._furthest)
-            self._restart()
-            if self._setbacks >= _MOST_SETBACKS:
-                raise RunError(f"every worker was lost {self._setbacks} times, after step {step}")
+        if self.driver is not None:
+            self.driver.lose(names)
+            self._start_over_if_orphaned()
 
     def link_closed(self, link: str) -> list[str]:
         names = [name for name, behind in self.links.items() if behind == link]
@@ -83,12 +81,16 @@ class Office:
             self._send(message.to, message)
         elif self.driver is not None:
             self.driver.receive(member, message, now)
+            self._start_over_if_orphaned()
+        elif isinstance(message, m.Want) and message.leaving:
+            self._send([member], m.Released())
 
     def advance(self, now: float) -> None:
         if self.driver is None and not (self._waiting and self._mustered(now)):
             return
         if self.driver is None:
-            base = max(self._waiting.values(), key=lambda standing: standing.progress.mark)
+            if (base := self._base(now)) is None:
+                return
             if base.progress.step < self._furthest:
                 note = f"no worker has the state of step {self._furthest} any more"
                 self._emit(
@@ -100,11 +102,50 @@ class Office:
             self.driver.arrive(name, standing, self.links[name])
         self._waiting = {}
         self.driver.advance(now)
+        self._start_over_if_orphaned()
 
     def close(self) -> None:
         if self.driver is not None:
             self.driver.journal.flush()
         self.driver = None
+
+    def _whole(self, standings: Iterable[m.Standing]) -> list[m.Standing]:
+        """Those at whose position there is every shard of the optimizer."""
+        standings, held = list(standings), defaultdict(set)
+        for standing in standings:
+            held[standing.position].update(standing.shards)
+        return [s for s in standings if len(held[s.position]) == len(self._setup.facts.shards)]
+
+    def _base(self, now: float) -> m.Standing | None:
+        """The furthest state, or that a commit before it. Shards of it may be on their way."""
+        furthest = max(standing.progress.step for standing in self._waiting.values())
+        near = [s for s in self._whole(self._waiting.values()) if s.progress.step >= furthest - 1]
+        if not near or self._sent_back:
+            self._patient_until = self._patient_until or now + 2 * self._setup.timeout
+            if now < self._patient_until:
+                return None
+        self._patient_until, self._sent_back = None, set()
+        if not near:
+            self._go_back()
+        return max(near, key=lambda standing: standing.progress.mark, default=None)
+
+    def _start_over_if_orphaned(self) -> None:
+        if self.driver is None or not self.driver.orphaned:
+            return
+        step, some_left = self.driver.progress.step, bool(self.driver.roster.with_state())
+        self._setbacks = 1 if step > self._furthest else self._setbacks + 1
+        self._furthest = max(step, self._furthest)
+        if self._setbacks >= _MOST_SETBACKS:
+            self._restart()
+            lost = "a shard of the optimizer" if some_left else "every worker"
+            raise RunError(f"{lost} was lost {self._setbacks} times, after step {step}")
+        self._go_back() if some_left else self._restart()
+
+    def _go_back(self) -> None:
+        """The leader's own workers then get its checkpoint."""
+        self._send(self.links, m.Forget())
+        self._sent_back, self._waiting = set(self.links), {}
+        self._restart()
 
     def _mustered(self, now: float) -> bool:
         present = len(set(self.links.values()))

@@ -12,6 +12,7 @@ from instep.sync.control.messages import Over
 from instep.sync.control.saver import Saver
 
 _STANDING_SECONDS = 7.0  # For a worker to come out of its micro-batch.
+_GATHERING_SECONDS = 120.0
 
 
 class Parting:
@@ -51,6 +52,9 @@ class Parting:
         if saver.saving is None or isinstance(self._end.error, TaintedError):
             return True
         able = {name: resident for name, resident in residents.items() if resident.current}
+        if saver.gather is not None:  # No more can be gathered. One may be on its way.
+            self.deadline = self._since + _GATHERING_SECONDS
+            return now >= self.deadline or all(r.standing or not r.collects for r in able.values())
         marks = {n: r.standing.progress.mark for n, r in able.items() if r.standing is not None}
         if not marks:
             self.deadline = self._since + _STANDING_SECONDS

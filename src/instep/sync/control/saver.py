@@ -21,8 +21,15 @@ class Saving:
 
 class Saver:
     def __init__(
-        self, household: Household, ledger: Ledger, emit: Callable[[Action], None], now: float
+        self,
+        household: Household,
+        ledger: Ledger,
+        emit: Callable[[Action], None],
+        now: float,
+        gather: Callable[[str], None] | None = None,
     ) -> None:
+        """With a sharded optimizer only the driver can have a worker `gather` one."""
+        self.gather = gather
         self._household, self._ledger, self._emit = household, ledger, emit
         self.saving: Saving | None = None
         self.saved = ledger.mark
@@ -43,7 +50,10 @@ class Saver:
 
     def ask(self, member: str) -> None:
         self._asked, self._overdue = member, False
-        self._emit(Send([member], TakeCheckpoint()))
+        if self.gather is None:
+            self._emit(Send([member], TakeCheckpoint()))
+        else:
+            self.gather(member)
 
     def awaits(self, member: str | None) -> bool:
         return member is not None and member == self._asked
@@ -51,10 +61,12 @@ class Saver:
     def taken(self, member: str, message: CheckpointTaken) -> None:
         if member == self._asked:
             self._asked = None
+        if self.saving is None:  # A sharded run gathers its last for every host.
+            return
         if message.error is None:
             self._taken.append(message)
             self.release()
-        elif self.saving is not None:
+        else:
             self.saving = None
             self._emit(Log("WARNING", f"there can be no checkpoints: {message.error}"))
 

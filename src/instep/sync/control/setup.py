@@ -14,4 +14,5 @@ class Setup:
     facts: Facts
     timeout: float
     threads: int = 1
+    replicas: int | None = None  # Of each shard, if the optimizer is sharded.
     hosts: int = 1  # That a cluster launcher has started, and that the first step waits for.

@@ -30,6 +30,7 @@ def describe_run(
         "strategy": "sync",
         "exact": not (driver and driver.progress.mixed),
         "transport": driver.roster.transport if driver else None,
+        "replicas": setup.replicas,
         "threads": setup.threads,
         "timeout": setup.timeout,
         "members": members,

@@ -8,7 +8,7 @@ from instep.sync.control.roster import Roster
 
 _SLOWEST_NETWORK = 5e6  # Bytes a second, on a network that is trusted.
 _DETOUR_TIMEOUTS = 60  # After which the engine gets another try.
-_EXPORT_TIMEOUTS = 20  # A donor may take this long to pack a large state.
+EXPORT_TIMEOUTS = 20  # A donor may take this long to pack a large state.
 
 
 class Watch:
@@ -35,6 +35,12 @@ class Watch:
             self._ping_at = now + self._timeout
             self._emit(Send(self._roster.names, Ping()))
         return self._ping_at
+
+    def has_waited(self, timeouts: int, now: float) -> bool:
+        return (
+            self._closing_since is not None
+            and now - self._closing_since >= timeouts * self._timeout
+        )
 
     def engine_hangs(self, now: float) -> bool:
         """Members can all reach the driver, and still not each other."""
@@ -66,7 +72,7 @@ class Watch:
         """Until when the run waits for each to apply a total. A download has no limit."""
         self._lagging_since = {name: self._lagging_since.get(name, now) for name in laggards}
         return {
-            name: since + self._timeout * (_EXPORT_TIMEOUTS if name in donors else 1)
+            name: since + self._timeout * (EXPORT_TIMEOUTS if name in donors else 1)
             for name, since in self._lagging_since.items()
             if self._roster.members[name].has_state
         }

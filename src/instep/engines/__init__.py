@@ -1,0 +1,1 @@
+"""The strategies that run on another engine: DDP, FSDP2, DeepSpeed and Horovod."""

@@ -1,0 +1,385 @@
+"""All the logic of one `train` or `join` command: events and the time in, actions out.
+
+The host that began the run leads it to the end, and alone has its checkpoints. Hosts only start
+and end workers and keep the records: the steps are the engine's.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import msgspec
+
+from instep.engines.control import messages as m
+from instep.engines.control.foreman import Foreman
+from instep.errors import InstepError, RunError
+from instep.events import Evaluated, Log, Stepped
+from instep.hosting import news as a
+from instep.hosting.ledger import Ledger, Records
+from instep.hosting.messages import Fatal, Hello, Logs, Retiring, error_of, fatal_of
+from instep.hosting.rules import COMING_SECONDS, HERE
+from instep.hosting.status import RECENT_STEPS, describe, share_of
+from instep.net.membership import Membership
+from instep.net.message import Message
+from instep.net.peers import Closed, Dropped, Heard, Peer, Refused, Say
+from instep.plan import difference
+
+
+@dataclass(frozen=True)
+class Assembled:
+    """All of the host's workers have loaded the job."""
+
+    names: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    hello: Hello
+    timeout: float
+    hosts: int
+    wants_model: bool
+    about: dict[str, Any]  # What a host that joins must know.
+
+
+class Files(Protocol):
+    def begin(self, names: list[str]) -> m.Begin:
+        """From the newest checkpoint."""
+
+    def keep(self, saved: m.Saved) -> None: ...
+
+    def outcome(self, trained: m.Trained) -> a.Outcome: ...
+
+
+class Host:
+    def __init__(
+        self, setup: Setup, me: Peer, mark: tuple[int, int], files: Files, now: float
+    ) -> None:
+        self._setup, self._files, self._now = setup, files, now
+        self._actions: list[Any] = []
+        self._emit = self._actions.append
+        self.membership = Membership(me, setup.timeout, self, self._emit)
+        self.ledger = Ledger(mark, self._emit)
+        self.uplink: str | None = None  # Once the first host has welcomed this one.
+        self._foreman: Foreman | None = None
+        self._search: tuple[list[str], bool] | None = None
+        self._workers: list[str] = []
+        self._assembled: list[str] = []  # Those that have yet to be offered,
+        self._begun: list[str] = []  # are in the crew,
+        self._retiring: set[str] = set()  # and are not to be replaced.
+        self._wanting: set[str] = set()  # Links of followers that want the model.
+        self._pausing = self._was_led = False
+        self._leaving: a.End | None = None  # Once the crew has paused.
+        self._end: a.End | None = None
+        self._over: m.Over | None = None
+        self._ended_at = now
+
+    @property
+    def deadline(self) -> float | None:
+        times = [self.membership.deadline, self._foreman.deadline if self._foreman else None]
+        times += [self._ended_at + COMING_SECONDS] if self._end else []
+        return min((time for time in times if time and time > self._now), default=None)
+
+    def start(self, addresses: Iterable[str], founder: bool) -> None:
+        self._search = ([] if founder else list(addresses)), founder
+
+    def handle(self, events: Iterable[a.Input | Assembled], now: float) -> list[Any]:
+        self._now, search, self._search = now, self._search, None
+        if search is not None:
+            self._guarded(self.membership.start, *search, now)
+        for event in events:
+            self._guarded(self._take, event)
+        self._guarded(self._advance)
+        if self._end is not None and not self._is_awaited():
+            self.membership.leave()
+            self._emit(self._end)
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+        try:
+            action(*arguments)
+        except InstepError as error:
+            if self._was_led and self.uplink is None:
+                reasons = str(error).removeprefix("cannot join the run: ")
+                error = RunError(f"the first host is gone, and the run with it: {reasons}")
+            self._conclude(a.End(error=error))
+
+    def _take(self, event: a.Input | Assembled) -> None:
+        match event:
+            case a.Received(name, message) if name in self._workers:
+                self._from_worker(name, message)
+            case Heard(link, message):
+                self._from_host(link, message)
+            case Closed(link, why):
+                self.membership.closed(link, why, self._now)
+            case a.Arrived(names):
+                self._workers += names
+            case Assembled(names):
+                self._assembled = names
+            case a.Lost(name) if name in self._workers:
+                self._lose(name)
+            case a.Logged(records) if self.uplink is not None:
+                self._emit(Say([self.uplink], Logs(records)))
+            case a.Deserted():
+                raise RunError(f"every worker was lost, after step {self.ledger.mark[0]}")
+            case a.Interrupted():
+                self._stop()
+
+    def _advance(self) -> None:
+        self.membership.tick(self._now)
+        if self._assembled and not self._begun and (self._foreman or self.uplink):
+            names, self._assembled = self._assembled, []
+            self._to_leader(m.Offer(names))
+        foreman = self._foreman
+        if foreman is not None and foreman.form(self.membership.followers, self._now):
+            begin = self._files.begin(list(foreman.crew))
+            if begin.progress.step < self.ledger.mark[0]:
+                note = f"the run goes back from step {self.ledger.mark[0]} to {begin.progress.step}"
+                self._announce(Log("WARNING", note))
+            if begin.progress.mark != self.ledger.mark:
+                self.ledger.rewind(begin.progress.mark)
+                self._brief(list(self.membership.followers))
+            self._to_crew(begin)
+
+    # The host's own workers.
+
+    def _from_worker(self, name: str, message: Message) -> None:
+        match message:
+            case Retiring() if self._retiring | {name} >= set(self._workers):
+                self._stop()
+            case Retiring() if name in self._begun:
+                self._retiring.add(name)
+                self._to_leader(m.Pause())
+            case Retiring():
+                self._emit(a.Dismiss(name, "has left, on SIGTERM"))
+                self._lose(name)
+            case Fatal():
+                raise error_of(message)
+            case m.Publish() | m.Failed():
+                self._to_leader(m.Relay([name], message))
+            case m.Recorded(record, evaluation, note) if name in self._begun:
+                entries = self.ledger.add((Evaluated if evaluation else Stepped)(record), self._now)
+                self._emit(Say(list(self.membership.followers), Records(entries)))
+                if note is not None:
+                    self._announce(note)
+            case m.Saved(paused=paused) if name in self._begun:
+                self._files.keep(message)
+                self._emit(a.Send([name], m.Taken(message.path or "")))
+                if paused:
+                    self._disband()
+            case m.Trained() if name in self._begun:
+                self._conclude(a.End(self._files.outcome(message)))
+
+    def _lose(self, name: str) -> None:
+        self._workers.remove(name)
+        self._assembled = []
+        if name in self._begun:
+            self._begun.remove(name)
+        self._to_leader(m.Relay([name], m.Gone()))
+
+    def _obey(self, names: list[str], message: Message) -> None:
+        if isinstance(message, m.Disband):
+            self._end_own_workers()
+            return
+        names = [name for name in names if name in self._workers]
+        if isinstance(message, m.Begin):
+            self._begun = names
+        self._emit(a.Send(names, message))
+
+    def _end_own_workers(self) -> None:
+        for name in self._begun if self._leaving is None else ():
+            self._workers.remove(name)
+            if name in self._retiring:
+                self._emit(a.Dismiss(name, "has left, on SIGTERM"))
+            else:
+                self._emit(a.Dismiss(name, None, replace=True))
+        self._begun, self._assembled = [], self._assembled * (not self._begun)
+        if self._leaving is not None:
+            self._conclude(self._leaving)
+
+    # The first host's part.
+
+    def _to_leader(self, message: Message) -> None:
+        if self._foreman is not None:
+            self._from_crew(self._foreman, HERE, message)
+        elif self.uplink is not None:
+            self._emit(Say([self.uplink], message))
+
+    def _from_crew(self, foreman: Foreman, link: str, message: Message) -> None:
+        match message:
+            case m.Offer(names) if names:
+                foreman.offers[link] = names
+                self._pause(foreman)
+            case m.Pause():
+                self._pause(foreman)
+            case m.Relay([name], m.Gone()) if name not in foreman.crew:
+                foreman.withdraw(link, name)
+            case m.Relay([name], inner) if foreman.crew.get(name) == link:
+                if isinstance(inner, m.Publish):
+                    self._to_crew(inner)
+                elif isinstance(inner, m.Failed):
+                    self._fail(foreman, f"{name} failed.\n{inner.error}")
+                else:
+                    self._fail(foreman, f"{name} was lost")
+
+    def _to_crew(self, message: Message) -> None:
+        for link, names, said in self._foreman.route(message) if self._foreman else ():
+            if link == HERE:
+                self._obey(names, said)
+            else:
+                relayed = isinstance(said, m.Begin | m.Publish)
+                self._emit(Say([link], m.Relay(names, said) if relayed else said))  # type: ignore[arg-type]
+
+    def _pause(self, foreman: Foreman) -> None:
+        if foreman.crew and not self._pausing:
+            self._pausing = True
+            self._emit(a.Send([next(iter(foreman.crew))], m.Pause()))
+
+    def _fail(self, foreman: Foreman, what: str) -> None:
+        if self._leaving is None:
+            foreman.count_failure(self.ledger.mark[0], what)
+            self._announce(Log("WARNING", f"all workers start again, since {what}"))
+        self._disband()
+
+    def _disband(self) -> None:
+        if (foreman := self._foreman) is not None:
+            self._to_crew(m.Disband())
+            foreman.crew, self._pausing = {}, False
+
+    def _brief(self, links: list[str]) -> None:
+        if links:
+            self._emit(Say(links, m.Chronicle(self.ledger.everything(self._now))))
+
+    def _announce(self, log: Log) -> None:
+        self._emit(log)
+        self._emit(Say(list(self.membership.followers), Logs([log])))
+
+    # Other hosts.
+
+    def _from_host(self, link: str, message: Message) -> None:
+        membership, now = self.membership, self._now
+        is_uplink, is_follower = link == membership.uplink, link in membership.followers
+        match message:
+            case m.Relay(names, inner) if is_uplink:
+                self._obey(names, inner)
+            case m.Disband() if is_uplink:
+                self._end_own_workers()
+            case m.Relay() | m.Offer() | m.Pause() if is_follower and self._foreman:
+                self._from_crew(self._foreman, link, message)
+            case Records(entries) if is_uplink:
+                self.ledger.merge(entries, now)
+            case m.Chronicle(entries) if is_uplink:
+                self.uplink, self._was_led = link, True
+                self.ledger.adopt(entries, now)
+            case Logs(records) if is_uplink or is_follower:
+                self._actions += [msgspec.structs.replace(log, time=None) for log in records]
+            case m.Enrol():
+                self._enrol(link, message)
+            case m.Over(failure=None) if is_uplink:
+                outcome = a.Outcome(message.step, message.digest, False, message.pieces, False)
+                self._conclude(a.End(outcome))
+            case m.Over(failure=Fatal() as failure) if is_uplink:
+                self._conclude(self._leaving or a.End(error=error_of(failure)))
+            case _:
+                membership.heard(link, message, now)
+
+    def _enrol(self, link: str, enrol: m.Enrol) -> None:
+        if not self.membership.leading:
+            self._emit(Say([link], Dropped()))
+        elif reason := _objection(self._setup.hello, enrol):
+            self._emit(Say([link], Refused(reason)))
+            self._emit(Log("WARNING", f"{enrol.peer.name} was refused: {reason}"))
+        else:
+            self._emit(Log("INFO", f"{enrol.peer.name} has joined"))
+            self.membership.accept(link, enrol.peer)
+            self._wanting |= {link} if enrol.wants_model else set()
+            self._brief([link])
+            self._tell_the_end([link])
+
+    def lead(self) -> None:
+        self._foreman = Foreman(self._setup.hosts, self._announce, self._now)
+
+    def follow(self, link: str) -> None:
+        setup, me = self._setup, self.membership.me
+        self._emit(
+            Say([link], m.Enrol(me, setup.hello.facts, setup.hello.profile, setup.wants_model))
+        )
+
+    def adrift(self) -> None:
+        self.uplink = None
+        if not self._begun:
+            self._assembled = list(self._workers)
+        self._end_own_workers()
+
+    def follower_lost(self, link: str, peer: Peer, left: bool) -> None:
+        if (foreman := self._foreman) is not None:
+            foreman.offers.pop(link, None)
+            if link in foreman.crew.values():
+                self._fail(foreman, f"{peer.name} {'has left' if left else 'was lost'}")
+            else:
+                self._announce(Log("INFO", f"{peer.name} has left"))
+
+    def about(self) -> dict[str, Any]:
+        recent, membership = self.ledger.latest(RECENT_STEPS), self.membership
+        hosts = {HERE: membership.me, **membership.followers}
+        members = [
+            {"name": name, "host": hosts[link].name, "state": "training"}
+            | {"share": share_of(name, recent)}
+            for name, link in (self._foreman.crew.items() if self._foreman else ())
+        ]
+        found = describe(self._setup.hello.facts, membership, self.ledger.mark[0], recent)
+        return found | self._setup.about | {"members": members}
+
+    # The end.
+
+    def _stop(self) -> None:
+        """Leave, once the crew has made a checkpoint."""
+        if self._begun and self._end is None:
+            self._leaving = a.End()
+            self._to_leader(m.Pause())
+        else:
+            self._conclude(a.End())
+
+    def _conclude(self, end: a.End) -> None:
+        """The first host's end is the run's."""
+        if self._end is not None:
+            return
+        self._end, self._ended_at, self._foreman, self._begun = end, self._now, None, []
+        if not self.membership.leading:
+            self.membership.leave()
+            return
+        if (outcome := end.outcome) is not None:
+            self._over = m.Over(outcome.step, outcome.digest, pieces=[])
+        else:
+            error = end.error or RunError("the first host has stopped the run")
+            self._over = m.Over(failure=fatal_of(error), pieces=[])
+        self.membership.retire()
+        self._tell_the_end(list(self.membership.followers))
+
+    def _tell_the_end(self, links: list[str]) -> None:
+        if self._over is None or self._end is None:
+            return
+        outcome, wanting = self._end.outcome, [link for link in links if link in self._wanting]
+        if wanting:
+            whole = msgspec.structs.replace(
+                self._over, pieces=list(outcome.model if outcome else ())
+            )
+            self._emit(Say(wanting, whole, in_background=True))
+        self._emit(Say([link for link in links if link not in wanting], self._over))
+
+    def _is_awaited(self) -> bool:
+        coming = self.membership.expects_callers and self._now < self._ended_at + COMING_SECONDS
+        return bool(self.membership.followers) or (coming and bool(self._end and self._end.outcome))
+
+
+def _objection(ours: Hello, theirs: m.Enrol) -> str | None:
+    descriptions = ours.facts.description(), theirs.facts.description()
+    if found := difference(*descriptions, words="is {} in the run, and {} here"):
+        return f"it has another job: {found}"
+    here, there = ours.profile, theirs.profile
+    if (here.gpu is None) != (there.gpu is None):
+        return "an engine cannot train on CPUs and GPUs at once"
+    if here.machine != there.machine and not (here.trusting and there.trusting):
+        return "its engine has no authentication, so both hosts need --trust-network"
+    return None

@@ -1,0 +1,120 @@
+"""All that an engine's workers and hosts say to each other.
+
+The workers that train together are a *crew*, and none outlives it: an engine cannot lose or gain a
+rank. After a failure, or to let hosts in or out, all start anew from the last checkpoint.
+"""
+
+from instep.events import Log, Record
+from instep.hosting.ledger import Entry, Records
+from instep.hosting.messages import Facts, Fatal, Goodbye, Hello, Logs, Profile, Retiring, Stop
+from instep.net.message import Message, Parcel
+from instep.net.peers import Peer
+from instep.plan import Progress
+
+# To workers.
+
+
+class Begin(Message, frozen=True):
+    names: list[str]  # By rank. Rank 0 is on the first host, and all files go through it.
+    progress: Progress
+    checkpoint: str | None  # The path of its state.
+    checkpoint_every: int | None
+    checkpoint_seconds: float
+    folder: str | None  # On whose disk checkpoints are made.
+
+
+class Pause(Message, frozen=True):
+    """Take a checkpoint after this step, and then wait. A follower may ask for that too."""
+
+
+class Taken(Message, frozen=True):
+    """The host has opened this file, which the worker may now close."""
+
+    path: str
+
+
+# From workers.
+
+
+class Publish(Message, frozen=True):
+    """An entry in the store through which the ranks find each other. Each rank gets it."""
+
+    key: str
+    value: bytes
+
+
+class Worked(Message, frozen=True):
+    """The worker has made its first step."""
+
+
+class Failed(Message, frozen=True):
+    error: str
+
+
+class Recorded(Message, frozen=True):
+    record: Record
+    evaluation: bool
+    note: Log | None
+
+
+class Saved(Message, frozen=True):
+    progress: Progress
+    path: str | None  # None if there can be no checkpoint, or there is nothing new to save.
+    paused: bool
+
+
+class Trained(Message, frozen=True):
+    step: int
+    digest: str
+    path: str
+
+
+# Between hosts.
+
+
+class Enrol(Message, frozen=True, tag="EnrolWithEngine"):
+    peer: Peer
+    facts: Facts
+    profile: Profile
+    wants_model: bool
+
+
+class Chronicle(Message, frozen=True):
+    """The first host's records, in place of the follower's own. It is also the welcome."""
+
+    entries: list[Entry]
+
+
+class Offer(Message, frozen=True):
+    """All of a host's workers, which have loaded the job and not begun."""
+
+    names: list[str]
+
+
+class Gone(Message, frozen=True):
+    """Said by the host for a worker that has died."""
+
+
+class Disband(Message, frozen=True):
+    """End the workers that have begun, and start new ones."""
+
+
+class Relay(Message, frozen=True):
+    """A message from one worker, or to several."""
+
+    names: list[str]
+    message: Begin | Publish | Failed | Gone
+
+
+class Over(Parcel, frozen=True):
+    step: int = 0
+    digest: str = ""
+    failure: Fatal | None = None
+
+
+ToWorker = Begin | Pause | Taken | Publish | Stop
+FromWorker = (
+    Hello | Logs | Fatal | Retiring | Goodbye | Publish | Worked | Failed | Recorded | Saved
+    | Trained
+)  # fmt: skip
+BetweenHosts = Enrol | Chronicle | Records | Logs | Offer | Pause | Disband | Relay | Over

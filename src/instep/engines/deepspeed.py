@@ -1,0 +1,179 @@
+"""DeepSpeed's ZeRO, stages 1 to 3.
+
+DeepSpeed rewrites the optimizer that it is given, and calls it once per group. So it gets a twin.
+The job's own stays behind for the scheduler to drive, and for its hooks.
+"""
+
+import logging
+import math
+import os
+import warnings
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor
+
+from instep.compute.optimizers import has_elements, without_hooks
+from instep.compute.replica import Replica
+from instep.engines.deepspeed_config import complete
+from instep.engines.engine import Forward, Reduced, Runner, Share
+from instep.engines.settings import Choice
+from instep.engines.sharded import Fragment, Sharded
+from instep.engines.team import Team
+from instep.errors import JobError
+
+# It would compile this for a minute, for inference alone, and a kill would leave its files behind.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+deepspeed.logger.setLevel(logging.ERROR)
+
+
+class DeepSpeedZero(Sharded):
+    def __init__(self, replica: Replica, team: Team, choice: Choice) -> None:
+        warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # In DeepSpeed.
+        twin = without_hooks(replica.job.optimizer(replica.model))
+        super().__init__(replica, team, choice)
+        config = _config(replica, choice, team.size)
+        self.lock_step = choice.stage != 1
+        for group in twin.param_groups:
+            group["params"] = [p for p in group["params"] if p.requires_grad]
+        twin.state.clear()
+        self._twins = list(zip(replica.optimizer.param_groups, twin.param_groups, strict=True))
+        for parameter in self._parameters.values():
+            parameter.data = parameter.data.contiguous()
+        wholes = {name: self._parameters[name].data for name in self._trained}
+        self._runner = self._engine = _initialize(replica, twin, config)
+        self._zero: Any = self._engine.optimizer
+        self._fragments = _fragments(self._zero, self._parameters, team.rank, choice.stage == 3)
+        for number, name in enumerate(self._trained):
+            self.gate.watch(number, self._parameters[name])
+            self._write(name, wholes.pop(name))  # It may have rounded them to 16 bits.
+        self._states = self._zero.optimizer.state
+        self._zero.optimizer.register_step_pre_hook(lambda *_: self._before_step())
+        self._zero.optimizer.register_step_post_hook(lambda *_: self._after_step())
+        self._zero.override_loss_scale(1.0)
+
+    @classmethod
+    def check(cls, replica: Replica, choice: Choice, device: torch.device) -> None:
+        super().check(replica, choice, device)
+        _config(replica, choice, size=1)
+        if replica.optimizer._optimizer_step_pre_hooks:
+            raise JobError("deepspeed has no gradients to show to the optimizer's step pre-hook")
+
+    def run(self, forward: Forward, last: bool) -> None:
+        if (loss := self._engine(forward)) is not None:
+            self._engine.backward(loss)
+
+    def finish(self) -> Share:
+        if self.lock_step:
+            return Share(path=hash(tuple(self.gate.order)))
+        seen, self.gate.factor = set(self.gate.order), 0
+        if lacking := [p for n, p in enumerate(self.replica.layout.parameters) if n not in seen]:
+            # Stage 1 reduces the gradients that it finds, which must be the same on all ranks.
+            self.run(lambda: torch.stack([parameter.sum() for parameter in lacking]).sum(), True)
+        return Share()
+
+    def update(self, reduced: Reduced, wanted: bool) -> float:
+        for group, twin in self._twins:
+            twin.update({key: value for key, value in group.items() if key != "params"})
+        self._wanted = wanted
+        self._idle = [
+            self._fragments[n] for i, n in enumerate(self._trained) if not reduced.used >> i & 1
+        ]
+        self._zero.override_loss_scale(reduced.divisor)
+        self._engine.step()
+        self._zero.override_loss_scale(1.0)
+        norm = math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+        if wanted and math.isfinite(norm):
+            self._run_hooks()
+        return norm
+
+    def _before_step(self) -> None:
+        """DeepSpeed steps every element, and a plain loop only those that have a gradient."""
+        vectors = [v for group in self._zero.optimizer.param_groups for v in group["params"]]
+        self._withheld = {} if self._wanted else {vector: vector.grad for vector in vectors}
+        for vector in self._withheld:
+            vector.grad = None
+        stepped = set(vectors)
+        self._kept = [
+            (fragment, {key: part.clone() for key, part in self._parts(fragment).items()})
+            for fragment in self._idle
+            if fragment.vector in stepped
+        ]
+
+    def _after_step(self) -> None:
+        for vector, gradient in self._withheld.items():
+            vector.grad = gradient
+        for fragment, before in self._kept:
+            for key, part in self._parts(fragment).items():
+                part.copy_(before[key]) if key in before else part.zero_()
+        self._withheld, self._kept = {}, []
+
+    def _parts(self, fragment: Fragment) -> dict[str, Tensor]:
+        """Its weights and moments, but for those in 8 bits, whose scales it shares with others."""
+        entries = {"": fragment.vector} | self._states.get(fragment.vector, {})
+        return {
+            key: fragment.within(value)
+            for key, value in entries.items()
+            if has_elements(key, value, fragment.vector.shape) and value.is_floating_point()
+        }
+
+    def _run_hooks(self) -> None:
+        """Under stage 3 they see only the parameters that are small enough to stay whole."""
+        before = {name: self._parameters[name]._version for name in self._trained}
+        self.replica.optimizer.step()
+        for name, version in before.items():
+            if (parameter := self._parameters[name])._version == version:
+                continue
+            if parameter.shape != self._likes[name].shape:
+                raise JobError(f"the optimizer's hook changes {name}, which stage 3 has sharded")
+            self._write(name, parameter)
+            if hasattr(parameter, "ds_tensor"):
+                part = self._fragments[name].of(parameter)
+                parameter.ds_tensor.data[: len(part)].copy_(part)
+
+    def _write(self, name: str, whole: Tensor) -> None:
+        fragment = self._fragments[name]
+        fragment.within(fragment.vector).copy_(fragment.of(whole))
+
+
+def _config(replica: Replica, choice: Choice, size: int) -> dict[str, Any]:
+    return complete(choice, replica.job, str(replica.layout.parameters[0].dtype), size)
+
+
+def _initialize(replica: Replica, twin: torch.optim.Optimizer, config: dict[str, Any]) -> Any:
+    os.environ["LOCAL_RANK"] = str(replica.device.index or 0)
+    runner = Runner(replica.model)
+    try:
+        deepspeed.init_distributed(dist_init_required=False)
+        if config["zero_optimization"]["stage"] == 3:  # So that no device gets the whole model.
+            deepspeed.zero.Init(module=runner, config_dict_or_path=config)
+        return deepspeed.initialize(model=runner, optimizer=twin, config=config)[0]
+    except (AssertionError, ValueError, TypeError, NotImplementedError) as error:
+        raise JobError(f"DeepSpeed refuses the job or its config: {error}") from None
+
+
+def _fragments(
+    zero: Any, parameters: dict[str, Any], rank: int, of_weights: bool
+) -> dict[str, Fragment]:
+    fragments = {}
+    if of_weights:
+        for name, parameter in parameters.items():
+            vector, offset, width = parameter.ds_tensor, 0, parameter.ds_tensor.numel()
+            if parameter.requires_grad:
+                index, offset, width = zero.grad_position[zero.get_param_id(parameter)]
+                vector = zero.fp32_partitioned_groups_flat[index]
+            start = min(rank * width, parameter.ds_numel)
+            fragments[name] = Fragment(
+                vector, offset, start, min(width, parameter.ds_numel - start)
+            )
+        return fragments
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    for group, inner in zip(zero.bit16_groups, zero.optimizer.param_groups, strict=True):
+        for parameter in group:
+            span = (0, 0, 0)
+            if (mapping := parameter._hp_mapping) is not None:
+                here, there = mapping.hp_fragment_address, mapping.lp_fragment_address
+                span = here.start, there.start, here.numel
+            fragments[names[id(parameter)]] = Fragment(inner["params"][0], *span)
+    return fragments

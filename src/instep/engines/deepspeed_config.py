@@ -1,0 +1,77 @@
+"""A user's DeepSpeed configuration, completed from the job. What the job decides must agree."""
+
+import copy
+from typing import Any
+
+from instep.engines.settings import Choice
+from instep.errors import JobError
+from instep.job import Job
+
+_AUTO = "auto"  # As Hugging Face's trainer reads it: for someone else to fill in.
+_OTHER_PARALLELISM = ("pipeline", "tensor_parallel", "sequence_parallel_size", "expert_parallel")
+
+
+def complete(choice: Choice, job: Job, dtype: str, size: int) -> dict[str, Any]:
+    """`dtype` is that of the model's parameters, and `size` the number of ranks."""
+    given = copy.deepcopy(choice.config)
+    for key in ("optimizer", "scheduler"):
+        if set(map(str, _section(given, key).get("params", {}).values())) - {_AUTO}:
+            raise JobError(f"the job has the {key}: take {key!r} out of the DeepSpeed config")
+        given.pop(key, None)
+    config = _without_auto(given)
+    for key, name, value in (
+        ("train_batch_size", "batch_size", job.batch_size),
+        ("train_micro_batch_size_per_gpu", "micro_batch_size", job.micro_batch_size),
+        ("gradient_clipping", "clip_grad_norm", job.clip_grad_norm or 0),
+    ):
+        if (found := config.pop(key, value)) != value:
+            note = f"{key} is {found!r} in the DeepSpeed config, and the job's {name} {value}"
+            raise JobError(f'{note}: make them agree, or write "auto"')
+    for key in ("bf16", "bfloat16", "fp16", "amp", "torch_autocast"):
+        if _section(config, key).get("enabled") and key.replace("float", "f") != job.precision:
+            note = f"{key} is enabled in the DeepSpeed config"
+            raise JobError(f"{note}, and the job's precision is {job.precision}")
+    for key in _OTHER_PARALLELISM:
+        if config.get(key) not in (None, {}, 1):
+            raise JobError(
+                f"instep deals the data itself: take {key!r} out of the DeepSpeed config"
+            )
+    zero = _section(config, "zero_optimization") | {"stage": choice.stage}
+    if choice.stage == 1:  # Only `step` says which pass was the last, so there is none to overlap.
+        zero["overlap_comm"] = False
+        if _section(config, "data_types").get("grad_accum_dtype") == "fp32":
+            raise JobError("at stage 1 instep cannot read the state that grad_accum_dtype leads to")
+    for key in ("offload_optimizer", "offload_param"):
+        if _section(zero, key).get("device") == "nvme":
+            raise JobError(f"{key} to nvme would keep the state out of instep's checkpoints")
+    if dtype not in ("torch.float32", "torch.bfloat16"):
+        raise JobError(f"deepspeed cannot train parameters of {dtype}")
+    if dtype == "torch.bfloat16":
+        config["bf16"] = _section(config, "bf16") | {"enabled": True}
+    return (
+        {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True}
+        | config
+        | {
+            "zero_optimization": zero | {"compute_grad_norm": True},
+            "train_batch_size": size * job.micro_batch_size,
+            "train_micro_batch_size_per_gpu": job.micro_batch_size,
+            "gradient_accumulation_steps": 1,
+            "managed_gradient_accumulation": False,  # A step has as many passes as it needs.
+            "gradient_clipping": job.clip_grad_norm or 0.0,
+        }
+    )
+
+
+def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    section = config.get(key) or {}
+    if not isinstance(section, dict) or not isinstance(section.get("params", {}), dict):
+        raise JobError(f"{key} in the DeepSpeed config must be an object")
+    return section
+
+
+def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value != _AUTO
+    }

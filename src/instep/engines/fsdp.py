@@ -1,0 +1,122 @@
+"""torch's FSDP2. The optimizer steps on each rank's own rows, as plain tensors."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from instep.compute.optimizers import standing_in
+from instep.compute.replica import Replica, gradients_of, norms_of
+from instep.compute.tally import Tally
+from instep.engines.engine import Forward, Reduced, Runner, Share
+from instep.engines.settings import Choice
+from instep.engines.sharded import Fragment, Sharded
+from instep.engines.team import Team
+
+_SMALLEST_UNIT = 2**18  # Parameters. Fewer are not worth an all-gather of their own.
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Fsdp(Sharded):
+    lock_step = True
+
+    def __init__(self, replica: Replica, team: Team, choice: Choice) -> None:
+        super().__init__(replica, team, choice)
+        model, device = replica.model, replica.device
+        self._scalars = {n: p for n, p in self._parameters.items() if p.ndim == 0}  # FSDP has none.
+        for name, parameter in self._parameters.items():
+            parameter.data = parameter.data.to(
+                device if name in self._scalars else "cpu"
+            ).contiguous()
+        options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (team.size,))}
+        options |= {"ignored_params": set(self._scalars.values())} if self._scalars else {}
+        root: Any = Runner(model)
+        self._root = root
+        self._path: list[int] = []
+        for place, unit in enumerate([*_units(model), self._root]):
+            fully_shard(unit, **options)
+            unit.register_forward_pre_hook(lambda *_, place=place: self._enter(place))
+        if hasattr(root, "set_reduce_scatter_unused_params"):
+            root.set_reduce_scatter_unused_params(True)
+        self._runner, self._shards = self._root, dict(model.named_parameters())
+        self._fragments = {n: self._fragment(n) for n in self._shards if n not in self._scalars}
+        for name in self._fragments:  # The optimizer and the layout keep them, as keys.
+            self._parameters[name].data = self._parameters[name].new_empty(0)
+        self._unwatched = dict(enumerate(self._trained))
+        self._seen: set[int] = set()
+        self._states = defaultdict(dict)
+        self.load(self._born)
+
+    def run(self, forward: Forward, last: bool) -> None:
+        if (loss := self._root(forward)) is not None:
+            loss.backward()
+
+    def finish(self) -> Share:
+        self._root.reshard()
+        self._gradients: dict[int, Tensor] = {}
+        loose = {}
+        for number, name in enumerate(self._trained):
+            gradient, self._shards[name].grad = self._shards[name].grad, None
+            if gradient is not None and name in self._scalars:
+                loose[number] = gradient
+            elif gradient is not None:
+                self._gradients[number] = gradient.to_local().view(-1)  # type: ignore[attr-defined]
+        path, self._path = hash(tuple(self._path)), []
+        return Share(math.hypot(*norms_of(self._gradients)) ** 2, loose, path)
+
+    def update(self, reduced: Reduced, wanted: bool) -> float:
+        replica = self.replica
+        own = {n: gradient for n, gradient in self._gradients.items() if reduced.used >> n & 1}
+        self._gradients = {}
+        norm = math.hypot(math.sqrt(reduced.squares), *norms_of(reduced.loose)) / reduced.divisor
+        if wanted and math.isfinite(norm):
+            gradients = gradients_of(Tally(own, reduced.loose), reduced.divisor)
+            replica.clip(gradients.values(), norm)
+            vectors = {self._parameters[n]: [f.vector] for n, f in self._fragments.items()}
+            stepped = [vectors.get(p, [p])[0] for p in replica.layout.parameters]
+            for number, gradient in gradients.items():
+                stepped[number].grad = gradient
+            with standing_in(replica.optimizer, vectors, self._states):
+                replica.optimizer.step()
+            for vector in stepped:
+                vector.grad = None
+        return norm
+
+    def _fragment(self, name: str) -> Fragment:
+        shape, local = self._likes[name].shape, self._shards[name].detach().to_local()  # type: ignore[attr-defined]
+        rows = min(-(-shape[0] // self.team.size) * self.team.rank, shape[0])
+        return Fragment(local.view(-1), 0, rows * math.prod(shape[1:]), local.numel())
+
+    def _enter(self, place: int) -> None:
+        """A unit's whole parameters exist from its first call on, and are the same ever after."""
+        self._path.append(place)
+        if place not in self._seen:
+            self._seen.add(place)
+            present = dict(self.replica.model.named_parameters())
+            for number, name in list(self._unwatched.items()):
+                if name in self._scalars or present[name] is not self._shards[name]:
+                    self.gate.watch(number, present[self._unwatched.pop(number)])
+
+
+def _units(model: nn.Module) -> list[nn.Module]:
+    """The modules that are gathered one at a time, inner ones first: large entries of containers,
+    such as a transformer's blocks, that share no parameter with the rest."""
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    total = sum(parameter.numel() for parameter in model.parameters())
+
+    def find(module: nn.Module, listed: bool) -> Iterator[nn.Module]:
+        size = sum(parameter.numel() for parameter in module.parameters())
+        own = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+        is_called = listed and type(module).forward is not nn.Module.forward
+        is_unit = is_called and size >= _SMALLEST_UNIT and all(uses[n] == own[n] for n in own)
+        if not is_unit or 4 * size > total:
+            for child in module.children():
+                yield from find(child, isinstance(module, _CONTAINERS))
+        if is_unit:
+            yield module
+
+    return list(find(model, listed=False))

@@ -1,0 +1,125 @@
+"""Horovod. Its `DistributedOptimizer` wants the same number of passes in every step, so this makes
+the calls that it would: an all-reduce for each gradient as soon as the last pass has it."""
+
+import functools
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+import horovod.torch as hvd
+import torch
+from torch import Tensor
+
+from instep.compute.layout import summing_dtype
+from instep.compute.replica import Replica
+from instep.engines.engine import Forward, Share
+from instep.engines.replicated import Replicated
+from instep.engines.settings import Choice
+from instep.engines.team import PATIENCE, Team
+from instep.errors import JobError
+from instep.net.addresses import LOOPBACK, machine_name
+from instep.net.group import Rendezvous, without_preemption
+
+
+class Horovod(Replicated):
+    def __init__(self, replica: Replica, team: Team, choice: Choice) -> None:
+        super().__init__(replica, team, choice)
+        os.environ.update(_place_in(team))
+        with without_preemption():
+            hvd.init()
+        self._last = False
+        self._handles: dict[int, Any] = {}
+        for number, parameter in self._dense.items():
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._reduce, number))
+
+    @classmethod
+    def check(cls, replica: Replica, choice: Choice, device: torch.device) -> None:
+        super().check(replica, choice, device)
+        if not hvd.gloo_built():
+            raise JobError("this Horovod was built without Gloo: build it with HOROVOD_WITH_GLOO=1")
+        for name, parameter in replica.model.named_parameters():
+            if parameter.requires_grad and parameter.is_complex():
+                raise JobError(f"horovod cannot reduce {name}, which is complex")
+
+    def run(self, forward: Forward, last: bool) -> None:
+        self._last = last
+        if (loss := forward()) is not None:
+            loss.backward()
+
+    def finish(self) -> Share:
+        self._last = True
+        for number, parameter in self._dense.items():
+            if number not in self._handles:
+                self._reduce(number, parameter)
+        for number, handle in self._handles.items():
+            parameter = self._dense[number]
+            mean = hvd.synchronize(handle)
+            if mean is not parameter.grad:
+                parameter.grad = torch.empty_like(parameter).copy_(mean)
+        self._handles = {}
+        return super().finish()
+
+    def _reduce(self, number: int, parameter: Tensor) -> None:
+        if not self._last:
+            return
+        if number in self._handles:
+            raise JobError(
+                "horovod cannot reduce a gradient that one backward pass adds to twice: give "
+                "activation checkpointing use_reentrant=False"
+            )
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        # Horovod takes no bf16, and nothing but the plain order of elements.
+        whole = gradient.to_dense().to(summing_dtype(gradient.dtype)).contiguous()
+        self._handles[number] = hvd.allreduce_async_(whole, name=str(number), op=hvd.Average)
+
+
+def _place_in(team: Team) -> dict[str, str]:
+    """The variables that `horovodrun` would give this rank."""
+    machines = team.gather(machine_name().encode())
+    places = [machines[:rank].count(machine) for rank, machine in enumerate(machines)]
+    machine, place = machines[team.rank], places[team.rank]
+    variables = {
+        "RANK": team.rank,
+        "SIZE": team.size,
+        "LOCAL_RANK": place,
+        "LOCAL_SIZE": machines.count(machine),
+        "CROSS_RANK": places[: team.rank].count(place),
+        "CROSS_SIZE": places.count(place),
+        "HOSTNAME": f"machine{machines.index(machine)}",
+        "CONTROLLER": "gloo",
+        "CPU_OPERATIONS": "gloo",
+        "GLOO_IFACE": os.environ["GLOO_SOCKET_IFNAME"],
+        "GLOO_RENDEZVOUS_ADDR": LOOPBACK,
+        "GLOO_RENDEZVOUS_PORT": _serve(team.store),
+        "GLOO_TIMEOUT_SECONDS": int(PATIENCE.total_seconds()),
+    }
+    return {f"HOROVOD_{name}": str(value) for name, value in variables.items()}
+
+
+def _serve(store: Rendezvous) -> int:
+    """Horovod's ranks meet at a web server. Each gets its own, on loopback, over the run's link."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            self._answer(store.get(self.path) if store.check([self.path]) else None)
+
+        def do_PUT(self) -> None:
+            store.set(self.path, self.rfile.read(int(self.headers["Content-Length"])))
+            self._answer(b"")
+
+        def do_DELETE(self) -> None:
+            self._answer(b"")
+
+        def _answer(self, content: bytes | None) -> None:
+            self.send_response(404 if content is None else 200)
+            self.send_header("Content-Length", str(len(content or b"")))
+            self.end_headers()
+            self.wfile.write(content or b"")
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+    server = ThreadingHTTPServer((LOOPBACK, 0), Handler)
+    threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
+    return server.server_port

@@ -1,0 +1,238 @@
+"""A rank's passes over its micro-batches of a step, through an engine.
+
+Engines take the mean of the ranks' gradients, so each loss is multiplied by their number. A rank
+that is short of work makes *filler* passes, which count for nothing, if the engine needs them.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from instep.compute.buffers import Change, same
+from instep.compute.loader import Loader
+from instep.compute.passes import Passes, check_differentiable
+from instep.compute.returns import concatenate, read_loss, read_rows, tensors_of
+from instep.compute.stopwatch import Stopwatch
+from instep.compute.tally import Tally
+from instep.engines.engine import Engine, Forward
+from instep.errors import JobError
+from instep.job import BatchLoss
+from instep.plan import Plan, Spec, Split
+
+
+class Turn(NamedTuple):
+    spec: Spec
+    counts: bool
+
+
+class EnginePasses(Passes):
+    def __init__(self, engine: Engine, plan: Plan, loader: Loader, stopwatch: Stopwatch) -> None:
+        super().__init__(engine.replica, plan, self._load_ahead, stopwatch)
+        self._engine, self._team, self._loader = engine, engine.team, loader
+        self._buffers = engine.replica.buffers
+        self._coming: list[Spec] = []
+        self._leaves: list[Tensor] = []  # The rows of the whole batch, which get its slopes.
+        self.spec: Spec | None = None  # The one that is in hand.
+
+    def own(self, split: Split, step: int) -> range:
+        """Consecutive micro-batches. The last rank always has the last."""
+        count, rank, size = self._plan.micro_batches(split, step), self._team.rank, self._team.size
+        return range(rank * count // size, (rank + 1) * count // size)
+
+    def train(self, step: int) -> Tally:
+        """Leaves the gradients with the engine, and returns the rest."""
+        turns, following = self._turns("train", step), min(step + 1, self._plan.steps)
+        self._coming = [turn.spec for turn in (*turns, *self._turns("train", following))]
+        self._tallies = {turn: Tally() for turn in turns}
+        if isinstance(self._job.loss, BatchLoss):
+            self._over_the_batch(turns)
+            self._loader.forget()
+        else:
+            for turn in turns:
+                self._run(functools.partial(self._of_micro_batch, turn), turn is turns[-1])
+        tallies = [tally for turn, tally in self._tallies.items() if turn.counts]
+        return functools.reduce(Tally.absorb, tallies, Tally())
+
+    def evaluate_share(self) -> Tally:
+        turns, total = self._turns("eval", 0), Tally()
+        self._coming = [turn.spec for turn in turns]
+        for spec, counts in turns:
+            tally = self._engine.look(functools.partial(self.evaluate, spec))
+            total.absorb(tally if counts else Tally())
+        return total
+
+    def _turns(self, split: Split, step: int) -> list[Turn]:
+        own = self.own(split, step)
+        most = -(-self._plan.micro_batches(split, step) // self._team.size)
+        fillers = (most if self._engine.lock_step else 1) - len(own)
+        filler = Turn(Spec(split, step, own.start), counts=False)
+        return [filler] * fillers + [Turn(Spec(split, step, n), counts=True) for n in own]
+
+    def _of_micro_batch(self, turn: Turn) -> Tensor | None:
+        returned = self._forward(self._job.loss, turn.spec)  # type: ignore[arg-type]
+        self._tallies[turn].buffers = self._change()
+        return self._weighted(returned, turn)
+
+    def _over_the_batch(self, turns: list[Turn]) -> None:
+        """The last micro-batch keeps its graph while the rows are gathered. Any others are embedded
+        before that without one, and afterwards again with one."""
+        *earlier, final = turns
+        rows = []
+        for turn in earlier:
+            with self._undone():
+                embedded = self._engine.look(functools.partial(self._embed, turn))
+            rows += [embedded] * turn.counts
+        shared = self._batch_loss.stages is not None
+
+        def first() -> Tensor | None:
+            own = self._embed(final)
+            self._batch = self._gather(rows + [own] * final.counts)
+            if not shared:
+                return self._of_whole_batch(final, own)
+            for number in range(len(self._batch_loss.stages or ())):
+                parts = [(self._stage(number, turn.spec), turn.counts) for turn in turns]
+                self._batch += self._gather([part for part, counts in parts if counts])
+            return self._of_share(final, own)
+
+        def again(turn: Turn) -> Tensor | None:
+            return (self._of_share if shared else self._along_slopes)(turn, self._embed(turn))
+
+        self._run(first, last=not earlier)
+        for turn in earlier:
+            self._run(functools.partial(again, turn), turn is earlier[-1])
+        self._batch, self._leaves = (), []
+
+    def _of_whole_batch(self, turn: Turn, own: tuple[Tensor, ...]) -> Tensor | None:
+        """Every rank has the same loss, so the mean is right for what belongs to it, such as a
+        temperature. Only the slopes on a rank's own rows are multiplied by the number of ranks."""
+        self._leaves = [
+            t.requires_grad_(t.is_floating_point() or t.is_complex()) for t in self._batch
+        ]
+        place, factor = self._own(turn.spec), self._team.size * turn.counts
+        rows = [
+            _splice(leaf, mine, place, factor) if leaf.requires_grad else leaf.clone()
+            for leaf, mine in zip(self._leaves, own, strict=True)
+        ]
+        embedded = self._buffers.moved({})
+        self._seed("loss", turn.spec._replace(number=0))
+        with self._timed("forward"), self._autocast():
+            mean, tally = read_loss(self._batch_loss.loss(self._model, *rows), len(rows[0]))
+        if self._team.rank == self._team.size - 1:  # In a plain loop the loss follows this pass.
+            moved = self._buffers.moved({})
+            tally.buffers = self._buffers.change(embedded)
+            tally.buffers.final = {n: v for n, v in moved.items() if not same(v, embedded.get(n))}
+            self._tallies[turn] = tally
+        return self._scaled(mean, self._replica.loss_scale, bool(tally.weight))
+
+    def _along_slopes(self, turn: Turn, own: tuple[Tensor, ...]) -> Tensor | None:
+        terms = [
+            (mine * leaf.grad[self._own(turn.spec)].conj()).real.sum()
+            for mine, leaf in zip(own, self._leaves, strict=True)
+            if leaf.grad is not None and mine.requires_grad
+        ]
+        self._engine.gate.factor = turn.counts
+        return (
+            torch.stack([term.double() for term in terms]).sum() * self._team.size
+            if terms
+            else None
+        )
+
+    def _of_share(self, turn: Turn, own: tuple[Tensor, ...]) -> Tensor | None:
+        self._seed("loss", turn.spec)
+        with self._timed("forward"), self._autocast():
+            returned = self._batch_loss.loss(self._model, own, self._batch, self._own(turn.spec))
+        return self._weighted(returned, turn)
+
+    def _embed(self, turn: Turn) -> tuple[Tensor, ...]:
+        returned = self._forward(self._batch_loss.embed, turn.spec)
+        self._tallies[turn].buffers = self._change()
+        return tensors_of(read_rows("embed", returned, self._plan.size(turn.spec)))
+
+    def _stage(self, number: int, spec: Spec) -> tuple[Tensor, ...]:
+        self._seed(f"stage {number}", spec)
+        with torch.no_grad(), self._timed("forward"), self._autocast():
+            stage = (self._batch_loss.stages or ())[number]
+            returned = stage(self._model, self._batch, self._own(spec))
+        return tensors_of(read_rows("a stage", returned, self._plan.size(spec)))
+
+    def _gather(self, rows: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        with self._timed("reduce"):
+            gathered = self._team.gather_values(rows, self._replica.device)
+        return tensors_of(concatenate([part for parts in gathered for part in parts]))
+
+    def _weighted(self, returned: Any, turn: Turn) -> Tensor | None:
+        """The step's total weight is not known yet, so the weight is taken per sample."""
+        samples, scale = self._plan.size(turn.spec), self._replica.loss_scale
+        mean, tally = read_loss(returned, samples)
+        self._tallies[turn].absorb(tally)
+        share = samples / len(self._plan.batch("train", turn.spec.step)) * self._team.size * scale
+        density = tally.weight / samples * turn.counts
+        if self._job.precision != "fp16":
+            return self._scaled(mean, share * density, float(density > 0))
+        return self._scaled(
+            mean, share, density
+        )  # The rest is applied in fp32, and cannot overflow.
+
+    def _scaled(self, mean: Any, factor: float, afterwards: float) -> Tensor | None:
+        self._engine.gate.factor = afterwards
+        if afterwards:
+            check_differentiable(mean)
+        elif not self._engine.lock_step:
+            return None
+        elif not getattr(mean, "requires_grad", False):
+            raise JobError(
+                "under this engine all ranks go backward together, so even a loss of weight 0 "
+                "must be computed from the model"
+            )
+        wide: Tensor = mean.to(torch.promote_types(mean.dtype, torch.float32))
+        return wide.sum() * factor
+
+    def _change(self) -> Change:
+        change = self._buffers.change(self._buffers.moved({}))
+        for name in change.final:
+            raise JobError(
+                f"the forward pass changes the buffer {name}, which an engine's ranks cannot do in "
+                "turn: give the job a merge_buffer, or use the strategy sync"
+            )
+        return change
+
+    def _run(self, forward: Forward, last: bool) -> None:
+        with self._undone(), self._timed.rest("backward"):
+            self._engine.run(forward, last)
+
+    def _load_ahead(self, spec: Spec) -> Any:
+        self.spec, coming = spec, self._coming
+        self._loader.expect(coming[coming.index(spec) :] if spec in coming else [spec])
+        return self._loader.load(
+            spec, spec.split == "train" and isinstance(self._job.loss, BatchLoss)
+        )
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        """The gradients stay."""
+        before = self._replica.layout.versions()
+        yield
+        self._buffers.put_back()
+        self._replica.layout.refuse_changes(before)
+
+
+class _Spliced(torch.autograd.Function):
+    """All rows of the batch, of which those at `place` also lead back to this rank's own."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, own: Tensor, place: slice, factor: int) -> Tensor:
+        context.place, context.factor = place, factor
+        context.set_materialize_grads(False)
+        return rows.clone()
+
+    @staticmethod
+    def backward(context: Any, slope: Tensor | None) -> tuple[Tensor | None, ...]:
+        own = None if slope is None else slope[context.place] * context.factor
+        return slope, own, None, None
+
+
+_splice: Any = _Spliced.apply

@@ -1,0 +1,115 @@
+"""A rank's process."""
+
+import functools
+import importlib
+import threading
+import time
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+import msgspec
+import torch
+
+from instep.compute.blame import explain, trace_to_samples
+from instep.compute.replica import Replica
+from instep.engines import storing
+from instep.engines.control import messages as m
+from instep.engines.engine import Engine
+from instep.engines.settings import Choice
+from instep.engines.spill import spilling
+from instep.engines.team import Team
+from instep.engines.worker import Worker
+from instep.errors import InstepError, JobError
+from instep.events import sendable
+from instep.hosting.messages import Hello, Stop
+from instep.hosting.process import Line, Loaded, serve
+from instep.job import Job
+from instep.net.group import Rendezvous
+from instep.state.streams import OpenFile
+
+_CLASSES = {"ddp": "Ddp", "fsdp": "Fsdp", "deepspeed": "DeepSpeedZero", "horovod": "Horovod"}
+_GRACE = (
+    0.5  # Seconds. If another rank's death is the cause of an error, the host hears that first.
+)
+
+
+def main(raw_orders: Any) -> NoReturn:
+    serve(raw_orders, m.ToWorker, lambda loaded, line: _Rank(loaded, line).run())
+
+
+class _Rank:
+    def __init__(self, loaded: Loaded, line: Line) -> None:
+        self._loaded, self._line = loaded, line
+        self._choice = msgspec.convert(loaded.orders.brief, Choice)
+        self._store = Rendezvous(lambda key, value: line.send(m.Publish(key, value)))
+        self._inbox: SimpleQueue[Any] = SimpleQueue()
+        self._pausing = threading.Event()
+        self._files: dict[str, OpenFile] = {}
+        self._worker: Worker | None = None
+
+    def run(self) -> None:
+        loaded, choice = self._loaded, self._choice
+        kind = _engine_of(choice.strategy)
+        replica, hello = loaded.replicate(_spilled if choice.shards_weights else Replica)
+        kind.check(replica, choice, loaded.device)
+        self._line.greet(hello, self._receive)
+        if isinstance(begin := self._inbox.get(), Stop):
+            return
+        try:
+            self._train(kind, replica, hello, begin)
+        except InstepError:
+            raise
+        except Exception as error:  # noqa: BLE001 - The job may raise anything, and a retry may do.
+            time.sleep(_GRACE)
+            self._line.send(m.Failed(sendable(self._explain(error))))
+        self._inbox.get()
+
+    def _train(self, kind: type[Engine], replica: Replica, hello: Hello, begin: m.Begin) -> None:
+        loaded, rank = self._loaded, begin.names.index(self._loaded.orders.name)
+        team = Team(self._store, rank, len(begin.names), hello.profile.gpu)
+        states = None
+        if begin.checkpoint is None:
+            storing.agree(replica, team, hello.digest)
+        else:
+            states = storing.restore(replica, team, begin.checkpoint)
+        replica.move_buffers(loaded.device)
+        engine = kind(replica, team, self._choice)
+        replica.buffers.settle()
+        if states is not None:
+            engine.load(states)
+        self._worker = Worker(loaded, hello.facts, engine, begin, self._line.send)
+        self._worker.run(self._pausing, self._files)
+
+    def _receive(self, message: Any) -> None:
+        match message:
+            case m.Publish(key, value):
+                self._store.deliver(key, value)
+            case m.Pause():
+                self._pausing.set()
+            case m.Taken(path):
+                self._files.pop(path, None)
+            case _:
+                self._inbox.put(message)
+
+    def _explain(self, error: Exception) -> str:
+        if self._worker is None or (spec := self._worker.passes.spec) is None:
+            return explain(error)
+        try_out = functools.partial(self._worker.passes.try_out, spec, predicting=False)
+        # A pass through sharded weights needs the other ranks.
+        alone = (lambda batch: None) if self._choice.shards_weights else try_out
+        text = trace_to_samples(error, spec, self._loaded.batches, self._loaded.device, alone)
+        whole = f"step {spec.step}" if spec.split == "train" else "the evaluation data"
+        return f"It was at micro-batch {spec.number} of {whole}. {text}"
+
+
+def _spilled(job: Job, device: torch.device) -> Replica:
+    with spilling():
+        return Replica(job, torch.device("cpu"))
+
+
+def _engine_of(strategy: str) -> type[Engine]:
+    try:
+        module = importlib.import_module(f"instep.engines.{strategy}")
+    except ImportError as error:
+        raise JobError(f"the strategy {strategy} does not import here: {error}") from None
+    return getattr(module, _CLASSES[strategy])  # type: ignore[no-any-return]

@@ -1,0 +1,37 @@
+"""Engines under which each rank has the whole model, the whole optimizer and the mean gradient."""
+
+import math
+
+from torch import Tensor
+
+from instep.compute.layout import sparse_only
+from instep.compute.replica import Replica, gradients_of, norms_of
+from instep.compute.tally import Tally
+from instep.engines.engine import Engine, Reduced, Share
+from instep.engines.settings import Choice
+from instep.engines.team import Team
+
+
+class Replicated(Engine):
+    def __init__(self, replica: Replica, team: Team, choice: Choice) -> None:
+        super().__init__(replica, team, choice)
+        tables = sparse_only(replica.model)
+        self._dense: dict[int, Tensor] = {}
+        self._tables: dict[int, Tensor] = {}  # A rank may lack a sparse gradient, and DDP minds.
+        for number, parameter in enumerate(replica.layout.parameters):
+            (self._tables if id(parameter) in tables else self._dense)[number] = parameter
+            self.gate.watch(number, parameter)
+
+    def finish(self) -> Share:
+        return Share(loose={n: p.grad for n, p in self._tables.items() if p.grad is not None})
+
+    def update(self, reduced: Reduced, wanted: bool) -> float:
+        replica, used = self.replica, reduced.used
+        dense = {n: p.grad for n, p in self._dense.items() if used >> n & 1 and p.grad is not None}
+        replica.layout.clear()
+        gradients = gradients_of(Tally(dense, reduced.loose), reduced.divisor)
+        norm = math.hypot(*norms_of(gradients))
+        if wanted and math.isfinite(norm):
+            replica.clip(gradients.values(), norm)
+            replica.step_optimizer(gradients)
+        return norm

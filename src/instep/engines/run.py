@@ -1,0 +1,108 @@
+"""One host of `--strategy ddp`, `fsdp`, `deepspeed` or `horovod`."""
+
+import dataclasses
+import os
+import time
+from typing import Any
+
+import msgspec
+
+from instep.engines.control import messages as m
+from instep.engines.control.host import Assembled, Host, Setup
+from instep.engines.settings import Choice, check_installed
+from instep.errors import JobError
+from instep.hosting import news as a
+from instep.hosting.crew import Site, Trade
+from instep.hosting.launcher import Launcher
+from instep.hosting.messages import Hello
+from instep.hosting.options import Options, Storage
+from instep.launch.cluster import find_rank
+from instep.launch.source import Source
+from instep.net.peers import Peer
+from instep.plan import Progress
+from instep.report.records import History
+from instep.state.checkpoints import Origin
+from instep.state.streams import OpenFile
+
+
+class EngineRun(Launcher[Host]):
+    _trade = Trade("instep.engines.process", m.FromWorker, m.Worked)
+    _between_hosts = m.BetweenHosts
+
+    def __init__(
+        self, source: Source, options: Options, choice: Choice, history: History | None
+    ) -> None:
+        check_installed(choice.strategy)
+        if options.reach.ray or options.reach.outbound_only or options.reach.advertise:
+            raise JobError(
+                f"the workers of {choice.strategy} dial each other directly, and its first host "
+                "has one of them: it takes neither Ray, outbound-only nor advertise"
+            )
+        rank = None if options.reach.ticket else find_rank(os.environ)
+        if rank is None and int(os.environ.get("OMPI_COMM_WORLD_SIZE") or 1) > 1:
+            raise JobError(
+                "mpirun's ranks cannot find each other: use horovodrun --gloo, or torchrun"
+            )
+        if rank is not None and rank.rank:  # It may share the folder, and gets no checkpoints.
+            reach = dataclasses.replace(options.reach, listen=None)
+            options = dataclasses.replace(options, storage=Storage(), reach=reach)
+        super().__init__(source, options, history)
+        self._choice = choice
+        self._newest: a.Save | None = None  # Without a folder, this is the only checkpoint.
+        self._assembled: list[str] = []
+
+    def begin(self, names: list[str]) -> m.Begin:
+        if self._newest is None and (checkpoint := self._stored()) is not None:
+            self._newest = a.Save(checkpoint.progress, checkpoint.snapshot)
+        newest, storage = self._newest, self._options.storage
+        return m.Begin(
+            names=names,
+            progress=newest.progress if newest else Progress(),
+            checkpoint=getattr(newest.snapshot, "path", None) if newest else None,
+            checkpoint_every=storage.checkpoint_every,
+            checkpoint_seconds=storage.checkpoint_seconds,
+            folder=None if storage.out is None else str(storage.out.absolute()),
+        )
+
+    def keep(self, saved: m.Saved) -> None:
+        if saved.path is not None:
+            self._newest = a.Save(saved.progress, OpenFile(saved.path))
+            if self._outputs.store is not None:
+                self._outputs.store.save(saved.progress, self._newest.snapshot)
+
+    def outcome(self, trained: m.Trained) -> a.Outcome:
+        return a.Outcome(trained.step, trained.digest, False, OpenFile(trained.path), False)
+
+    def _site(self) -> Site:
+        self._entrance.listens &= self._entrance.founder
+        return self._entrance.site._replace(brief=msgspec.to_builtins(self._choice))
+
+    def _origin(self, hello: Hello) -> Origin:
+        return msgspec.structs.replace(super()._origin(hello), arithmetic=self._choice.strategy)
+
+    def _logic(self, hello: Hello, me: Peer, progress: Progress) -> Host:
+        entrance = self._entrance
+        self._outputs.has_checkpoints = entrance.founder
+        about = {"strategy": self._choice.strategy, "settings": msgspec.to_builtins(self._choice)}
+        setup = Setup(
+            hello=hello,
+            timeout=entrance.timeout,
+            hosts=entrance.hosts,
+            wants_model=self.history is not None or self._outputs.store is not None,
+            about=about | {"threads": entrance.threads, "timeout": entrance.timeout},
+        )
+        return Host(setup, me, progress.mark, self, time.monotonic())
+
+    def _patience(self) -> float:
+        """The open step must end first."""
+        step = sum(record["seconds"] for record in self._host.ledger.latest(1))
+        return super()._patience() + 2 * float(step)
+
+    def _handle(self, inputs: list[Any], now: float) -> a.End | None:
+        if (names := self._crew.standing()) != self._assembled:
+            self._assembled = names
+            inputs = [*inputs, Assembled(names)]
+        end = super()._handle(inputs, now)
+        if self._host.uplink is not None:
+            self._entrance.arrived()
+        return end

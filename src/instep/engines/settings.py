@@ -1,0 +1,91 @@
+"""Which engine a run uses, and how. The host that begins a run decides, and the others follow."""
+
+import importlib.util
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from instep.errors import JobError
+
+_LARGEST_CONFIG = 2**20  # Bytes.
+_INSTALL = {
+    "deepspeed": "pip install 'deepspeed>=0.20,<0.21'",
+    "horovod": "HOROVOD_WITH_PYTORCH=1 pip install --no-build-isolation horovod (its release "
+    "0.28.1 needs a patch for this torch, which `make horovod` in instep's repository applies)",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepSpeed:
+    """Train on DeepSpeed's ZeRO.
+
+    instep.train(job, workers=8, strategy=instep.DeepSpeed(stage=3, config="ds_config.json"))
+    """
+
+    stage: int | None = None
+    """1 shards the optimizer's state, 2 also the gradients, 3 also the weights. By default the
+    config's, or 2."""
+    config: Mapping[str, Any] | str | os.PathLike[str] | None = None
+    """A DeepSpeed configuration, or the path of its JSON file."""
+
+    def __post_init__(self) -> None:
+        config = _read_config(self.config)
+        zero = config.get("zero_optimization", {})
+        if not isinstance(zero, dict):
+            raise JobError("zero_optimization in the DeepSpeed config must be an object")
+        stages = [stage for stage in (self.stage, zero.get("stage")) if stage not in (None, "auto")]
+        for stage in stages:
+            if type(stage) is not int or stage not in (1, 2, 3):
+                hint = ". Without ZeRO, use the strategy ddp" * (stage == 0)
+                raise JobError(f"DeepSpeed's ZeRO stage must be 1, 2 or 3, not {stage!r}{hint}")
+        if len(set(stages)) > 1:
+            raise JobError(f"the ZeRO stage is {stages[0]}, but {stages[1]} in the config")
+        object.__setattr__(self, "stage", stages[0] if stages else 2)
+        object.__setattr__(self, "config", config)
+
+
+class Choice(msgspec.Struct, frozen=True):
+    """All of that, as workers and other hosts are told."""
+
+    strategy: str
+    stage: int | None = None
+    config: dict[str, Any] = {}
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.strategy == "fsdp" or self.stage == 3
+
+    def __str__(self) -> str:
+        return self.strategy if self.stage is None else f"{self.strategy} at stage {self.stage}"
+
+
+def check_installed(strategy: str) -> None:
+    if strategy in _INSTALL and importlib.util.find_spec(strategy) is None:
+        raise JobError(f"the strategy {strategy} needs its package: {_INSTALL[strategy]}")
+
+
+def _read_config(config: Any) -> dict[str, Any]:
+    name = "the DeepSpeed config"
+    try:
+        if config is None or isinstance(config, Mapping):
+            content = json.dumps(dict(config or {})).encode()
+        else:
+            name += f" {os.fspath(config)}"
+            with Path(config).expanduser().open("rb") as file:
+                content = file.read(_LARGEST_CONFIG + 1)
+        if len(content) > _LARGEST_CONFIG:
+            raise ValueError("it is over 1 MiB")
+        found = json.loads(content)
+        msgspec.msgpack.encode(found)
+    except OSError as error:
+        raise JobError(f"cannot read {name}: {error.strerror}") from None
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise JobError(f"cannot read {name} as JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise JobError(f"{name} must be a JSON object")
+    return found

@@ -1,0 +1,149 @@
+"""Engines under which a rank has only a fragment of each parameter's state.
+
+Their checkpoints are those of every other strategy. Each tensor is made whole on rank 0 just as it
+is written, and each rank cuts its fragment from a tensor just as that is read.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from instep.compute.layout import sparse_only
+from instep.compute.optimizers import State, has_elements, live, placed, works_in_parts
+from instep.compute.replica import Replica
+from instep.engines import moments
+from instep.engines.engine import Engine, Forward
+from instep.engines.settings import Choice
+from instep.engines.team import Team
+from instep.errors import JobError
+from instep.state import snapshot
+from instep.state.codec import Deferred, fetched, like_of
+
+T = TypeVar("T")
+
+
+class Fragment(NamedTuple):
+    """`length` elements from `start` on in a parameter are those from `offset` on in `vector`."""
+
+    vector: Tensor  # The optimizer has it in the parameter's place, unless that is frozen.
+    offset: int
+    start: int
+    length: int
+
+    def within(self, vector: Tensor) -> Tensor:
+        return vector.detach()[self.offset : self.offset + self.length]
+
+    def of(self, whole: Tensor) -> Tensor:
+        return whole.detach().reshape(-1)[self.start : self.start + self.length]
+
+
+class Sharded(Engine):
+    _runner: Callable[[Forward], Tensor | None]
+    _fragments: dict[str, Fragment]  # By parameter. One that has none is whole on every rank.
+    _states: dict[Tensor, State]  # By vector.
+
+    def __init__(self, replica: Replica, team: Team, choice: Choice) -> None:
+        super().__init__(replica, team, choice)
+        self._parameters = dict(replica.model.named_parameters())
+        names = {id(parameter): name for name, parameter in self._parameters.items()}
+        self._likes = {name: like_of(parameter) for name, parameter in self._parameters.items()}
+        self._trained = [names[id(parameter)] for parameter in replica.layout.parameters]
+        groups = replica.optimizer.param_groups
+        # In the order of their numbers in the optimizer's `state_dict`.
+        self._groups = {names[id(p)]: group for group in groups for p in group["params"]}
+        for name in self._parameters.keys() - set(self._trained):
+            self._parameters[name].requires_grad_(False)
+        self._born = dict(replica.optimizer.state_dict()["state"])  # Adagrad begins with some.
+        replica.optimizer.state.clear()
+        team.open_default_group()
+
+    @classmethod
+    def check(cls, replica: Replica, choice: Choice, device: torch.device) -> None:
+        super().check(replica, choice, device)
+        job, model = replica.job, replica.model
+        tables = sparse_only(model)
+        for name, parameter in model.named_parameters():
+            if id(parameter) in tables and parameter.requires_grad:
+                raise JobError(f"{choice.strategy} cannot shard {name}, whose gradients are sparse")
+        kinds = {str(parameter.dtype) for parameter in replica.layout.parameters}
+        if len(kinds) > 1:
+            found = " and ".join(sorted(kinds))
+            raise JobError(f"{choice.strategy} cannot train parameters of {found} together")
+        if not works_in_parts(lambda: job.optimizer(model), device, by_element=True):
+            raise JobError(
+                f"{choice.strategy} cuts parameters into pieces, and "
+                f"{type(replica.optimizer).__name__} does not update each element by itself"
+            )
+
+    def look(self, forward: Callable[[], T]) -> T:
+        results: list[T] = []
+        with torch.no_grad():
+            self._runner(lambda: results.append(forward()))
+        return results[0]
+
+    def state(self) -> dict[str, Any]:
+        state = snapshot.describe(self.replica)
+        state["parameters"] = {name: self._weight(name) for name in self._likes}
+        states = {number: self._state_of(name) for number, name in enumerate(self._groups)}
+        state["optimizer"]["state"] = {number: own for number, own in states.items() if own}
+        return state
+
+    def weights(self) -> dict[str, Any]:
+        model: nn.Module = self.replica.model
+        entries = model.state_dict(keep_vars=True)
+        wholes = {id(p): self._weight(name) for name, p in model.named_parameters()}
+        return {key: wholes.get(id(value), value) for key, value in entries.items()}
+
+    def load(self, states: dict[Any, Any]) -> None:
+        groups: dict[Tensor, dict[str, Any]] = {}
+        for number, (name, group) in enumerate(self._groups.items()):
+            if name not in self._trained or not (stored := states.get(number)):
+                continue
+            state, fragment = moments.expanded(live(fetched(stored))), self._fragments.get(name)
+            vector = self._parameters[name] if fragment is None else fragment.vector
+            if vector not in groups:
+                self._states[vector], groups[vector] = {}, group
+            own = self._states[vector]
+            if state.get("step", 0) > own.get("step", 0):  # One vector has one count of steps.
+                own.pop("step", None)
+            for key, value in state.items():
+                if fragment is None or not has_elements(key, value, self._likes[name].shape):
+                    own.setdefault(key, value)
+                    continue
+                if key not in own:
+                    narrow = value.dtype == self._likes[name].dtype and not moments.is_moment(key)
+                    own[key] = torch.zeros_like(vector, dtype=None if narrow else value.dtype)
+                fragment.within(own[key]).copy_(fragment.of(value))
+        for vector, group in groups.items():
+            state = placed(self._states[vector], group, vector.device)
+            self._states[vector] = moments.compressed(self.replica.optimizer, state)
+
+    def _weight(self, name: str) -> Tensor | Deferred:
+        like, fragment = self._likes[name], self._fragments.get(name)
+        if fragment is None:
+            return Deferred(like, lambda: self._parameters[name].detach().to(like.dtype))
+        return self._whole(like, fragment, lambda: fragment.within(fragment.vector))
+
+    def _state_of(self, name: str) -> State:
+        like, fragment = self._likes[name], self._fragments.get(name)
+        if fragment is None:
+            return self._states.get(self._parameters[name], {})
+        own, state = self._states.get(fragment.vector, {}), {}
+        for key, value in moments.without_scales(own).items():
+            if has_elements(key, value, fragment.vector.shape):
+                part = functools.partial(moments.part, own, key, fragment.offset, fragment.length)
+                kind = torch.float32 if moments.is_moment(key) else value.dtype
+                value = self._whole(like.to(kind), fragment, part)
+            state[key] = value
+        return moments.compressed(self.replica.optimizer, state)
+
+    def _whole(self, like: Tensor, fragment: Fragment, part: Callable[[], Tensor]) -> Deferred:
+        def fetch() -> Tensor:
+            whole = torch.zeros(like.numel(), dtype=like.dtype)
+            fragment.of(whole).copy_(part())
+            return self.team.merge(whole).view(like.shape)
+
+        return Deferred(like, fetch)

@@ -1,0 +1,80 @@
+"""A crew's checkpoints and model. Rank 0 reads and writes them, a tensor at a time."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from instep.compute.buffers import raw_bytes
+from instep.compute.replica import Replica
+from instep.engines.engine import Engine
+from instep.engines.team import Team
+from instep.state import codec, snapshot, weights
+from instep.state.streams import OpenFile
+
+
+def restore(replica: Replica, team: Team, path: str) -> dict[Any, Any]:
+    """All but the optimizer's `state`, which is returned for the engine to load."""
+
+    def read(name: str) -> Tensor:
+        with safetensors.safe_open(path, "pt") as file:  # Each time, or its pages would add up.
+            return file.get_tensor(name).clone()  # type: ignore[no-any-return]
+
+    def entry(name: str, size: int) -> Tensor:
+        return team.broadcast(torch.empty(size, dtype=torch.uint8) if team.rank else read(name))
+
+    size = team.gather(b"" if team.rank else b"%d" % len(read(codec.TREE)))[0]
+    state = codec.deferred(entry(codec.TREE, int(size)).numpy().tobytes(), entry)
+    parameters, states = state.pop("parameters"), state["optimizer"]["state"]
+    state["optimizer"]["state"] = {}
+    snapshot.adopt(replica, codec.fetched(state) | {"parameters": parameters})
+    return states  # type: ignore[no-any-return]
+
+
+def agree(replica: Replica, team: Team, digest: str) -> None:
+    """Ranks on other hardware may have built other initial weights."""
+    if len(set(team.gather(digest.encode()))) > 1:
+        for tensor in (*replica.model.parameters(), *replica.model.buffers()):
+            theirs = team.broadcast(raw_bytes(tensor).to("cpu", copy=True))
+            tensor.detach().copy_(theirs.view(tensor.dtype).view(tensor.shape))
+        replica.buffers.settle()
+
+
+class Spool:
+    """A file that rank 0 writes. A fault of the disk is kept for the end, since the other ranks
+    must go through all tensors with it."""
+
+    def __init__(self, team: Team, folder: str | None) -> None:
+        self.error: OSError | None = None
+        self.file: OpenFile | None = None
+        with self._noting():
+            self.file = None if team.rank else OpenFile.nameless(folder)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        if self.file is not None and self.error is None:
+            with self._noting():
+                self.file.write(offset, data)
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.error = error
+
+
+def write_checkpoint(engine: Engine, folder: str | None) -> Spool:
+    """Raises `codec.UnstorableError` if the optimizer keeps objects of its own."""
+    spool = Spool(engine.team, folder)
+    codec.write(engine.state(), spool.write if spool.file is not None else None)
+    return spool
+
+
+def write_model(engine: Engine, folder: str | None) -> tuple[Spool, str]:
+    spool = Spool(engine.team, folder)
+    return spool, weights.write_model(
+        engine.weights(), spool.write if spool.file is not None else None
+    )

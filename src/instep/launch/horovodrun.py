@@ -1,0 +1,51 @@
+"""This process as one rank of `horovodrun --gloo`, whose web server hands the ticket around."""
+
+import contextlib
+import http.client
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+
+from instep.errors import RunError
+from instep.launch.rank import FETCH_MINUTES, POLL_SECONDS, Rank
+
+_KEY = "/instep/ticket"  # Each start has a server of its own, so no ticket is a former one's.
+
+
+@dataclass(frozen=True, kw_only=True)
+class HorovodRank(Rank):
+    """`first_node` and `port` are the server's."""
+
+    interface: str
+
+    def address(self) -> str:
+        for entry in psutil.net_if_addrs().get(self.interface, []) * (self.local_size < self.size):
+            if entry.family == socket.AF_INET:
+                return entry.address
+        return super().address()
+
+    def publish(self, ticket: str) -> Callable[[], None]:
+        self._request("PUT", ticket.encode())
+        return lambda: None
+
+    def fetch(self, check: Callable[[], None]) -> str:
+        deadline = time.monotonic() + 60 * FETCH_MINUTES
+        while not (ticket := self._request("GET")):
+            check()
+            if time.monotonic() >= deadline:
+                raise RunError(f"rank {self.rank} got no ticket in {FETCH_MINUTES} minutes")
+            time.sleep(POLL_SECONDS)
+        return ticket.decode(errors="replace")
+
+    def _request(self, method: str, body: bytes | None = None) -> bytes:
+        server = http.client.HTTPConnection(self.first_node, self.port, timeout=30)
+        try:
+            with contextlib.closing(server):
+                server.request(method, _KEY, body)
+                return server.getresponse().read()
+        except (OSError, http.client.HTTPException) as error:
+            place = f"{self.first_node}:{self.port}"
+            raise RunError(f"rank {self.rank} lost horovodrun at {place}: {error}") from None

@@ -1,0 +1,220 @@
+"""A replica that has all the weights, and the optimizer's state for only some *shards* of them.
+
+The shards follow from the model alone, so they can move between members whole. An update changes
+only the weights of the held shards, and the rest come from their holders afterwards.
+"""
+
+import copy
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from instep.compute import optimizers
+from instep.compute.layout import sparse_only
+from instep.compute.optimizers import GRAIN, State, has_elements
+from instep.compute.replica import LossScale, Replica, build_model
+from instep.errors import JobError
+from instep.job import Job
+from instep.state import codec, snapshot
+
+_SHARDS = 120  # About so many, which divide evenly among most numbers of members,
+_SMALLEST = 2**16  # unless they would have fewer elements than this.
+
+
+class Piece(NamedTuple):
+    number: int  # Of its parameter.
+    span: slice | None  # Of its elements, or None for all.
+    tensor: Tensor  # The parameter, or a view of it.
+
+
+class ShardedReplica(Replica):
+    held: set[int]
+    # States go to the device only when they are used: most are given up before that.
+    _waiting: dict[int, list[State]]
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        super().__init__(job, device)
+        if not optimizers.works_in_parts(lambda: job.optimizer(self.model), device, False):
+            raise JobError(
+                f"{type(self.optimizer).__name__} cannot be sharded: its update of a parameter "
+                "depends on the others, or on more than its `state`"
+            )
+        self.shards = _cut(self)
+        self._pieces: dict[int, list[Piece]] = defaultdict(list)
+        for piece in itertools.chain(*self.shards):
+            self._pieces[piece.number].append(piece)
+        self._stand_ins = {
+            self.layout.parameters[number]: [piece.tensor for piece in pieces]
+            for number, pieces in self._pieces.items()
+        }
+        self._storable = False
+        self._hold_all(self.optimizer.state_dict()["state"])
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of each shard's weights, in bytes."""
+        return [sum(piece.tensor.nbytes for piece in shard) for shard in self.shards]
+
+    def step_optimizer(self, gradients: dict[int, Tensor]) -> None:
+        own = [piece for shard in sorted(self.held) for piece in self.shards[shard]]
+        for number, span, tensor in own:
+            if (gradient := gradients.get(number)) is None:
+                continue
+            if span is not None and gradient.is_sparse:
+                raise JobError("a sharded optimizer takes sparse gradients only of nn.Embedding")
+            tensor.grad = (gradient if span is None else gradient.view(-1)[span]).to(tensor.dtype)
+        self._place()
+        with optimizers.standing_in(self.optimizer, self._stand_ins, self._states):
+            self.optimizer.step()
+        for piece in own:
+            piece.tensor.grad = None
+        self._check_storable()
+
+    def states_of(self, shard: int) -> list[State]:
+        waiting = self._waiting.get(shard)
+        return waiting or [self._states.get(piece.tensor, {}) for piece in self.shards[shard]]
+
+    def hold(self, shards: Iterable[int], states: Mapping[int, list[State]]) -> None:
+        """Keep these shards and no others. `states` has those that are new."""
+        before, self.held = self.held, set(shards)
+        for shard in before - self.held:
+            self._waiting.pop(shard, None)
+            for piece in self.shards[shard]:
+                self._states.pop(piece.tensor, None)
+        self._waiting |= {shard: states[shard] for shard in self.held - before}
+
+    def restore(self, data: bytes, whole: bool) -> None:
+        """A checkpoint is `whole`. Another member's snapshot has none of the optimizer's state."""
+        state = codec.loads(data)
+        states, state["optimizer"]["state"] = state["optimizer"]["state"], {}
+        snapshot.adopt(self, state)
+        self._hold_all(states)
+        self.hold(self.held if whole else (), {})
+
+    def checkpoint(self, others: Mapping[int, list[State]]) -> bytes:
+        """That of an unsharded replica, given the states of the shards that this one lacks."""
+        parts: dict[int, list[State]] = defaultdict(list)
+        for shard, pieces in enumerate(self.shards):
+            states = self.states_of(shard) if shard in self.held else others[shard]
+            for piece, state in zip(pieces, states, strict=True):
+                parts[piece.number].append(state)
+        described, numbers = snapshot.describe(self), self._numbers()
+        described["optimizer"]["state"] = {
+            numbers[n]: _joined(states, self._pieces[n], self.layout.parameters[n].shape)
+            for n, states in parts.items()
+            if states[0]
+        }
+        return codec.dumps(described)
+
+    def reset(self) -> None:
+        """Go back to the job's initial state."""
+        fresh = build_model(self.job)
+        for name, parameter in self.model.named_parameters():
+            parameter.detach().copy_(fresh.get_parameter(name))
+        initial = {
+            name: b.to(self.device) for name, b in fresh.named_buffers(remove_duplicate=False)
+        }
+        self.buffers.write({name: initial.get(name) for name in self.buffers.values()})
+        self.buffers.settle()
+        self.start_over()
+        self.scale = LossScale() if self.scale else None
+        self._hold_all(self.optimizer.state_dict()["state"])
+
+    def _hold_all(self, states: dict[int, State]) -> None:
+        numbers, parameters = self._numbers(), self.layout.parameters
+        self.optimizer.state.clear()
+        self.held = set(range(len(self.shards)))
+        self._states: Any = defaultdict(dict)
+        self._waiting = {
+            shard: [
+                _part(optimizers.live(states.get(numbers[n], {})), span, parameters[n].shape)
+                for n, span, _ in pieces
+            ]
+            for shard, pieces in enumerate(self.shards)
+        }
+
+    def _place(self) -> None:
+        if self._waiting:
+            groups = {p: group for group in self.optimizer.param_groups for p in group["params"]}
+            for shard, states in self._waiting.items():
+                for (number, _, tensor), state in zip(self.shards[shard], states, strict=True):
+                    group = groups[self.layout.parameters[number]]
+                    self._states[tensor] = optimizers.placed(state, group, tensor.device)
+            self._waiting = {}
+
+    def _numbers(self) -> list[int]:
+        """Each trained parameter's in the optimizer's `state_dict`."""
+        listed = (
+            parameter for group in self.optimizer.param_groups for parameter in group["params"]
+        )
+        numbers = {parameter: number for number, parameter in enumerate(listed)}
+        return [numbers[parameter] for parameter in self.layout.parameters]
+
+    def _check_storable(self) -> None:
+        if not self._storable:
+            try:
+                codec.write(list(self._states.values()), None)
+            except codec.UnstorableError as error:
+                raise JobError(f"the optimizer cannot be sharded: in its state, {error}") from None
+            self._storable = bool(self._states)
+
+
+def _cut(replica: Replica) -> list[list[Piece]]:
+    """Tensors stay whole wherever pieces could round differently, or a hook might mind."""
+    optimizer, parameters = replica.optimizer, replica.layout.parameters
+    known = optimizers.is_elementwise(optimizer) or optimizers.is_blockwise(optimizer)
+    threaded = replica.device.type == "cpu" and torch.get_num_threads() > 1
+    cuttable = known and not (optimizers.is_hooked(optimizer) or threaded)
+    quantized = getattr(getattr(optimizer, "args", None), "min_8bit_size", 0)
+    target = max(sum(p.numel() for p in parameters) // _SHARDS, _SMALLEST, 2 * quantized)
+    tables = sparse_only(replica.model)
+    shards: list[list[Piece]] = []
+    small: list[Piece] = []
+    for number, parameter in enumerate(parameters):
+        size = parameter.numel()
+        if (
+            cuttable
+            and size >= 2 * target
+            and parameter.is_contiguous()
+            and id(parameter) not in tables
+        ):
+            count = round(size / target)
+            edges = [round(size * n / count / GRAIN) * GRAIN for n in range(count)] + [size]
+            spans = itertools.starmap(slice, itertools.pairwise(edges))
+            shards += [[Piece(number, span, parameter.data.view(-1)[span])] for span in spans]
+        elif size >= target:
+            shards.append([Piece(number, None, parameter)])
+        else:
+            small.append(Piece(number, None, parameter))
+            if sum(piece.tensor.numel() for piece in small) >= target:
+                shards, small = [*shards, small], []
+    return shards + [small] * bool(small)
+
+
+def _part(state: State, span: slice | None, shape: torch.Size) -> State:
+    if span is None:
+        return state
+    part = {}
+    for key, value in state.items():
+        if has_elements(key, value, shape):
+            value = value.reshape(-1)[span]
+        elif key.startswith("absmax"):
+            value = value[span.start // GRAIN : math.ceil(span.stop / GRAIN)]
+        part[key] = value.clone() if isinstance(value, Tensor) else copy.copy(value)
+    return part
+
+
+def _joined(states: list[State], pieces: list[Piece], shape: torch.Size) -> State:
+    if len(states) == 1:
+        return states[0]
+    joined = dict(states[0])
+    for key, value in joined.items():
+        if (whole := has_elements(key, value, pieces[0].tensor.shape)) or key.startswith("absmax"):
+            values = torch.cat([state[key].cpu() for state in states])
+            joined[key] = values.view(shape) if whole else values
+    return joined

@@ -1,0 +1,107 @@
+"""A sharded optimizer in the simulator, whose members assert that no shard is of another step."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from simulator import World
+from test_failover import assert_whole, storm
+
+from instep.sync.control import messages as m
+from instep.sync.control.actions import Interrupted, Received
+from instep.sync.control.placement import Placement
+from instep.sync.control.roster import Member, Roster
+from instep.sync.control.saver import Saving
+
+
+@pytest.mark.parametrize("replicas", [0, 1])
+def test_storms_change_no_result(replicas):
+    finished = 0
+    for seed in range(40):
+        for machine in storm(seed, replicas=replicas).machines:
+            if machine.end and machine.end.error:
+                error = str(machine.end.error)
+                assert "cannot join" in error or "was lost 3 times" in error, seed
+            elif machine.end and machine.end.outcome:
+                assert_whole(machine)
+                finished += 1
+    assert finished > 60
+
+
+def two_hosts(replicas):
+    world = World([0.01] * 2, 8, 60, saving=Saving(300, every=10), replicas=replicas, timeout=1.0)
+    return world, world.join([0.01] * 2)
+
+
+def at_step(world, step, action):
+    def look():
+        action() if len(world.steps) >= step else world.later(0.001, None, look)
+
+    world.later(0, None, look)
+
+
+@pytest.mark.parametrize("victim", ["first", "second"])
+def test_with_a_replica_a_host_dies_and_no_step_is_made_again(victim):
+    world, second = two_hosts(replicas=1)
+    dead, survivor = (world.first, second) if victim == "first" else (second, world.first)
+    at_step(world, 25, lambda: world.later(0.005, None, dead.crash))
+    world.run()
+    assert_whole(survivor)
+    assert survivor.folder.saves[-1].progress.step == 60
+    assert world.forgotten == 0
+
+
+def test_without_a_replica_the_run_replays_from_its_checkpoint():
+    world, second = two_hosts(replicas=0)
+    at_step(world, 25, second.crash)
+    world.run()
+    assert_whole(world.first)
+    assert any("the run goes back to step 20" in log for log in world.first.logs)
+    assert [save.progress.step for save in world.first.folder.saves] == [*range(10, 61, 10)]
+
+
+@pytest.mark.parametrize("leaver", ["first", "second", "worker"])
+def test_whoever_is_told_to_leave_hands_over_its_shards_first(leaver):
+    world, second = two_hosts(replicas=0)
+    gone, stays = (world.first, second) if leaver == "first" else (second, world.first)
+    news = Received(f"{second.name}.w0", m.Retiring()) if leaver == "worker" else Interrupted()
+    at_step(world, 25, lambda: gone.tell(news))
+    world.run()
+    assert_whole(stays)
+    assert world.forgotten == 0
+    if leaver == "worker":
+        assert world.steps[-1]["workers"] == 3
+    else:
+        assert gone.folder.saves[-1].progress.step in (25, 26)
+
+
+def test_a_stuck_holder_holds_up_no_run_that_has_a_replica():
+    stuck = lambda now: 1000 if 0.5 < now < 0.6 else 0.01  # noqa: E731
+    world = World([stuck, 0.01, 0.01], 8, 60, replicas=1, timeout=1.0).run()
+    assert_whole(world.first)
+    assert world.forgotten == 0 and sum(step["seconds"] for step in world.steps) < 10
+
+
+@given(
+    st.lists(st.integers(50, 100), min_size=30, max_size=120), st.integers(1, 5), st.integers(0, 2)
+)
+def test_shards_are_spread_evenly_over_hosts_and_a_newcomer_moves_few(sizes, hosts, replicas):
+    roster = Roster(0, iter(()), print)
+    placement, round_ = Placement(sizes, replicas, roster), m.Round(1, m.Kind.HANDOVER, 0)
+    for host in range(hosts):
+        for name in (f"{host}a", f"{host}b"):
+            roster.members[name] = Member(None, str(host), has_state=True)
+            placement.add(name, range(len(sizes)) if name == "0a" else ())
+        moves = placement.plan(round_).moves
+        placement.committed()
+    copies = min(replicas + 1, 2 * hosts)
+    for names in placement.holders:
+        assert len(set(names)) == len(names) == copies
+        assert len({name[0] for name in names}) == min(copies, hosts)
+    fair = copies * sum(sizes) / (2 * hosts)
+    for name in roster.members:
+        load = sum(
+            size for size, names in zip(sizes, placement.holders, strict=True) if name in names
+        )
+        assert load <= 1.25 * fair + max(sizes)
+    if replicas == 0 and hosts > 1:
+        assert sum(sizes[shard] for shard, _ in moves) <= 2 * fair + hosts * max(sizes)
