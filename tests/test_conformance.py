@@ -6,7 +6,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
-from jobs import die, first_time, lines_in, points, small_job, worker_name
+from jobs import die, first_time, lines_in, points, small_job
 from plain import assert_same_state, plain_loop
 from strategies import (
     ALL,
@@ -129,11 +129,7 @@ def with_adam(**changes):
 @each("zero", *ENGINES)
 def test_after_a_kill_the_run_goes_on_from_its_checkpoint(strategy, tmp_path):
     def loss(model, batch):
-        if (
-            model.norm.num_batches_tracked >= 16
-            and worker_name() == "w1"
-            and first_time(tmp_path / "killed")
-        ):
+        if model.norm.num_batches_tracked >= 16 and first_time(tmp_path / "killed"):
             die()
         return by_tokens(model, batch)
 
@@ -142,7 +138,7 @@ def test_after_a_kill_the_run_goes_on_from_its_checkpoint(strategy, tmp_path):
     assert (tmp_path / "killed").exists()
     assert_follows_the_plain_loop(result, job)
     assert lines_in(out / "metrics.jsonl") == 7
-    assert "w1 was killed by SIGKILL" in (out / "log.jsonl").read_text()
+    assert "was killed by SIGKILL" in (out / "log.jsonl").read_text()
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,8 @@ class Office:
 
     def _whole(self, standings: Iterable[m.Standing]) -> list[m.Standing]:
         """Those at whose position there is every shard of the optimizer."""
-        standings, held = list(standings), defaultdict(set)
+        standings = list(standings)
+        held: dict[object, set[int]] = defaultdict(set)
         for standing in standings:
             held[standing.position].update(standing.shards)
         return [s for s in standings if len(held[s.position]) == len(self._setup.facts.shards)]

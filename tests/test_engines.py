@@ -1,0 +1,202 @@
+"""What is particular to DDP, FSDP2, DeepSpeed and Horovod: refusals, configs, launchers, hosts."""
+
+import json
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import safetensors.torch
+import torch
+from jobs import classify, small_job
+from plain import assert_same_state, plain_loop
+from strategies import ALL, awkward_job, each
+from team import STEPS, Team, undisturbed
+from test_conformance import Heads, assert_follows_the_plain_loop
+from torch import nn
+
+import instep
+from instep.engines.spill import KEPT_BYTES, spilling
+
+pytestmark = pytest.mark.usefixtures("quick_workers")
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, inputs):
+        self.calls += 1
+        return super().forward(inputs)
+
+
+def swapped(model, batch):
+    first, second = (model.usual, model.rare) if batch[2][0] < 6 else (model.rare, model.usual)
+    return classify(lambda inputs: first(inputs) * second(inputs), batch)
+
+
+REFUSALS = [
+    ("fsdp", {"optimizer": lambda m: torch.optim.Adafactor(m.parameters())}, "Adafactor does not"),
+    (
+        "fsdp",
+        {"model": lambda: nn.Embedding(3, 3, sparse=True)},
+        "weight, whose gradients are sparse",
+    ),
+    ("fsdp", {"loss": lambda m, b: instep.Loss(torch.tensor(0.0), 0)}, "even a loss of weight 0"),
+    ("deepspeed2", {"model": lambda: nn.Linear(6, 3).double()}, "parameters of torch.float64"),
+    ("deepspeed2", {"model": Heads, "loss": swapped}, "ran different parts of the model"),
+    ("ddp", {"model": lambda: nn.SyncBatchNorm(6)}, "SyncBatchNorm"),
+    ("ddp", {"model": Counting}, "changes the buffer calls"),
+]
+
+
+@pytest.mark.parametrize(("name", "changes", "words"), REFUSALS, ids=[r[2] for r in REFUSALS])
+def test_what_an_engine_cannot_do_is_refused_before_any_step(name, changes, words, tmp_path):
+    with pytest.raises(instep.JobError, match=words):
+        instep.train(small_job(**changes), workers=2, strategy=ALL[name], out=tmp_path)
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_a_buffer_that_the_job_merges():
+    job = small_job(model=Counting, merge_buffer=lambda _, before, afters: before + len(afters))
+    assert_follows_the_plain_loop(instep.train(job, workers=2, strategy="fsdp"), job)
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed", "horovod"])
+def test_a_missing_engine_gets_its_install_command(strategy, monkeypatch):
+    monkeypatch.setitem(sys.modules, strategy, None)
+    with pytest.raises(instep.JobError, match=f"pip install .*{strategy}"):
+        instep.train(small_job(), strategy=strategy)
+
+
+def test_a_loss_that_always_raises_ends_the_run_with_its_sample():
+    def loss(model, batch):
+        if 19 in batch[2]:
+            raise ArithmeticError("a poisoned sample")
+        return classify(model, batch)
+
+    with pytest.raises(instep.RunError, match=r"(?s)failed 3 times.*only data\[19\].*a poisoned"):
+        instep.train(small_job(loss=loss), workers=2, strategy="ddp")
+
+
+HUGGING_FACE_STYLE = {
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto"}},
+    "zero_optimization": {
+        "stage": 3,
+        "offload_optimizer": {"device": "cpu"},
+        "reduce_bucket_size": "auto",
+        "stage3_param_persistence_threshold": 0,
+        "sub_group_size": 100_000,
+    },
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "train_batch_size": "auto",
+}
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_deepspeed_config_of_the_users_own(stage, tmp_path):
+    config = json.loads(json.dumps(HUGGING_FACE_STYLE))
+    config["zero_optimization"]["stage"] = stage
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    how = instep.DeepSpeed(config=tmp_path / "config.json")
+    for steps in (2, 5):
+        job = awkward_job(steps=steps)
+        result = instep.train(job, workers=2, strategy=how, out=tmp_path / "run")
+        assert_follows_the_plain_loop(result, job)
+
+
+def test_deepspeed_keeps_bf16_weights_if_its_config_says_so_and_stores_them_whole():
+    job, how = small_job(precision="bf16"), instep.DeepSpeed(config={"bf16": {"enabled": True}})
+    result = instep.train(job, workers=2, strategy=how)
+    assert_follows_the_plain_loop(result, job, 2e-2)
+    weight = result.model[0].weight
+    assert not torch.equal(weight, weight.bfloat16().float())
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"train_batch_size": 64}, "train_batch_size is 64 in the DeepSpeed config"),
+        ({"gradient_clipping": 1.0}, "the job's clip_grad_norm"),
+        ({"optimizer": {"params": {"lr": 0.1}}}, "the job has the optimizer"),
+        ({"fp16": {"enabled": True}}, "the job's precision is fp32"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "to nvme"),
+        ({"zero_optimization": {"no_such_key": 1}}, "(?s)DeepSpeed refuses.*no_such_key"),
+        ({"zero_optimization": {"stage": 0}}, "use the strategy ddp"),
+        ("missing.json", "cannot read the DeepSpeed config missing.json"),
+    ],
+)
+def test_a_deepspeed_config_at_odds_with_the_job_is_refused(config, words):
+    with pytest.raises(instep.JobError, match=words):
+        instep.train(small_job(), workers=1, strategy=instep.DeepSpeed(config=config))
+
+
+def test_a_model_that_is_built_to_be_sharded_has_its_usual_weights_and_takes_no_memory():
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(2048, 1024) for _ in range(4 * KEPT_BYTES // 2**23)))
+        return model.apply(lambda layer: hasattr(layer, "weight") and layer.weight.data.mul_(2))
+
+    def own_memory():
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    before = own_memory()
+    with spilling():
+        spilled = build()
+    assert own_memory() - before < 2 * KEPT_BYTES
+    assert_same_state(spilled, build(), 0)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+LAUNCHERS = {
+    "fsdp": "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m instep",
+    "deepspeed": "deepspeed --num_accelerators 2 --master_port {port} --module instep",
+    "horovod": "horovodrun --gloo -np 2 {python} -m instep",
+}
+
+
+@pytest.mark.parametrize(
+    "strategy", ["fsdp", "deepspeed", pytest.param("horovod", marks=pytest.mark.horovod)]
+)
+def test_each_engine_starts_from_its_own_launcher(strategy, shell, lab):
+    """In a namespace, since these launchers listen on every interface."""
+    shell.write("job.py", "from strategies import awkward_job as job")
+    program, *words = LAUNCHERS[strategy].format(port=free_port(), python=sys.executable).split()
+    arguments = ["train", "job.py", "--strategy", strategy, "--out", "run"]
+    process = lab.node().start(Path(sys.executable).with_name(program), *words, *arguments)
+    assert shell.finish(process).out.count("digest ") == 1
+    assert [record["workers"] for record in shell.records("run/metrics.jsonl")] == [2] * 5
+    model = awkward_job().model()
+    safetensors.torch.load_model(model, shell.folder / "run/model.safetensors")
+    assert_same_state(model, plain_loop(awkward_job()).model, 2e-5)
+
+
+@each("ddp")
+def test_a_host_joins_by_a_restart_and_ctrl_c_loses_no_step(strategy, shell):
+    team = Team(shell)
+    first = team.train("first", "--strategy", strategy)
+    second = team.join("second", first)
+    first.steps_with(2)
+    status = team.status(first.folder)
+    assert (status["strategy"], len(status["members"])) == (strategy, 2)
+    first.process.send_signal(signal.SIGINT)
+    output = shell.finish(first.process, 130).out
+    assert f"resumes after step {len(first.steps())}" in output
+    assert "the first host has stopped the run" in shell.finish(second.process, 1).err
+    assert second.steps()[-1]["loss"] == first.steps()[-1]["loss"]
+    assert "goes back" not in first.log() and not shell.survivors()
+    team.hurry()
+    shell.finish(team.train("first", "--strategy", strategy).process)
+    losses = [record["loss"] for record in undisturbed().history]
+    assert [record["step"] for record in first.steps()] == [*range(1, STEPS + 1)]
+    assert [record["loss"] for record in first.steps()] == pytest.approx(losses, rel=1e-3)
