@@ -46,15 +46,18 @@ def step_ends_of_ddp(
     workload: str, steps: int, workers: int, folder: Path, fetch: str
 ) -> list[float]:
     command = [sys.executable, str(HERE / "ddp.py"), workload, str(steps), fetch]
+    outputs = [output_of(rank) for rank in start_ranks([*command, str(folder / "store")], workers)]
+    return json.loads(outputs[0].splitlines()[-1])
+
+
+def start_ranks(command: list[str], count: int) -> list[subprocess.Popen[str]]:
     environment = os.environ | worker_environment(threads=1)  # The allocator's tuning, too.
-    processes = [
+    return [
         subprocess.Popen(
-            [*command, str(folder / "store")],
-            env=environment | {"RANK": str(rank), "WORLD_SIZE": str(workers)},
+            command,
+            env=environment | {"RANK": str(rank), "WORLD_SIZE": str(count)},
             stdout=subprocess.PIPE,
             text=True,
         )
-        for rank in range(workers)
+        for rank in range(count)
     ]
-    outputs = [output_of(process) for process in processes]
-    return json.loads(outputs[0].splitlines()[-1])

@@ -1,32 +1,53 @@
 """Perplexity of the `lm` recipe's tiny model under `sync`, and in a low-bandwidth swarm.
 
 Two workers train on equally many tokens of Debian's `python3.11-doc`, with the same batch on each
-and the recipe's defaults otherwise. The swarm averages as in `swarm_bandwidth.py`. Its schedule
-moves once a round, and its result depends on timing.
+and the recipe's defaults otherwise. The swarm averages as in `swarm_bandwidth.py`, and its result
+depends on timing. Its schedule moves once a round, so `sync` also runs with such a schedule.
 """
 
+import dataclasses
+
+import torch
+from figures import head, row
 from lm_quality import SOURCES
 from swarm_bandwidth import AVERAGING
 
 import instep
 from instep.recipes import lm
 
-WORKERS, BATCH, ROUNDS, LOCAL_STEPS = 2, 4, 12, 100
+WORKERS, BATCH, STEPS = 2, 4, 1200
 
 
-def run(strategy: str | instep.swarm.Averaging, steps: int, batch_size: int) -> str:
-    sizes = {"batch_size": batch_size, "micro_batch_size": BATCH}
-    job = lm.job(data=SOURCES, steps=steps, eval_every=steps, **sizes)
-    result = instep.train(job, workers=WORKERS, strategy=strategy)
+def job(local_steps: int) -> instep.Job:
+    sizes = {"batch_size": WORKERS * BATCH * local_steps, "micro_batch_size": BATCH}
+    return lm.job(data=SOURCES, steps=STEPS // local_steps, eval_every=STEPS, **sizes)
+
+
+def in_stairs(width: int) -> instep.Job:
+    def scheduler(optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LambdaLR:
+        by_round = schedule(optimizer).lr_lambdas[0]
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: by_round(step // width))
+
+    schedule = job(width).scheduler
+    return dataclasses.replace(job(1), scheduler=scheduler)
+
+
+def run(name: str, work: instep.Job, strategy: str | instep.swarm.Averaging = "sync") -> None:
+    result = instep.train(work, workers=WORKERS, strategy=strategy)
     tokens, last = sum(step["weight"] for step in result.history), result.evaluations[-1]
-    return f"{tokens:12,.0f}{len(result.history):8,}{last['perplexity']:12.2f}"
-
-
-def main() -> None:
-    synchronous = run("sync", ROUNDS * LOCAL_STEPS, WORKERS * BATCH)
-    swarm = run(instep.swarm.Averaging(**AVERAGING), ROUNDS, WORKERS * BATCH * LOCAL_STEPS)
-    print(f"{'tokens':>17}{'rounds':>8}{'perplexity':>12}\nsync {synchronous}\nswarm{swarm}")
+    rows.append((name, f"{tokens:,.0f}", f"{len(result.history):,}", f"{last['perplexity']:.1f}"))
 
 
 if __name__ == "__main__":
-    main()
+    rows: list[tuple[str, ...]] = []
+    run("`sync`", job(1))
+    for local_steps in (20, 100):
+        run(
+            f"Swarm, {local_steps} local steps",
+            job(local_steps),
+            instep.swarm.Averaging(**AVERAGING),
+        )
+    run("`sync`, with the schedule of that swarm", in_stairs(100))
+    head("", "Tokens", "Rounds", "Perplexity")
+    for cells in rows:
+        row(*cells)

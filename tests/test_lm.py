@@ -13,7 +13,9 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from inline import Inline
 from plain import assert_same_state
+from strategies import each
 
 import instep
 from instep.recipes import lm
@@ -134,12 +136,28 @@ def test_one_worker_and_two_give_the_same_digest_from_caches_of_their_own(
     assert len(digests) == 1
 
 
+@pytest.fixture(scope="module")
+def of_sync(gpt, text):
+    job = lm.job(model=gpt, data=text, steps=4, batch_size=6, micro_batch_size=2, lr=0.01)
+    model = Inline(job, 1).run().model.eval()
+    with torch.no_grad():
+        loss = job.loss(model, job.collate([job.eval_data[i] for i in range(len(job.eval_data))]))
+    return job, loss.mean.exp().item()
+
+
 @pytest.mark.parametrize("strategy", ["server", "swarm"])
 def test_it_learns_under_the_other_strategies(gpt, tokenizer, text, strategy):
     job = lm.job(model=gpt, data=text, steps=8, batch_size=4, micro_batch_size=2, lr=0.05)
     last = instep.train(job, workers=2, strategy=strategy).evaluations[-1]
     assert last["perplexity"] == pytest.approx(math.exp(last["loss"]))
     assert last["perplexity"] < len(tokenizer) / 4
+
+
+@each("zero", "ddp", "fsdp", "deepspeed3", "horovod")
+def test_the_engines_give_the_perplexity_of_sync(strategy, of_sync):
+    job, expected = of_sync
+    found = instep.train(job, workers=2, strategy=strategy).evaluations[-1]["perplexity"]
+    assert found == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,120 @@
+"""The reference workload as a hand-written script for each engine. Rank 0 prints when each step
+ended. It indexes the tensors once per batch, as instep does.
+
+Usage: peer_engines.py ENGINE STEPS STORE_FILE, with RANK and WORLD_SIZE set, or under horovodrun.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+import workloads
+
+import instep
+
+Step = Callable[[list[list[torch.Tensor]]], None]
+
+
+def ddp(job: instep.Job, model: torch.nn.Module, passes: int) -> Step:
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = job.optimizer(model)
+
+    def step(batches: list) -> None:
+        for batch in batches:
+            with contextlib.nullcontext() if batch is batches[-1] else wrapped.no_sync():
+                (job.loss(wrapped, batch) / passes).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def fsdp(job: instep.Job, model: torch.nn.Module, passes: int) -> Step:
+    from torch.distributed.fsdp import fully_shard
+
+    for module in (model[0], model[2], model):
+        fully_shard(module)
+    optimizer = job.optimizer(model)
+
+    def step(batches: list) -> None:
+        for batch in batches:
+            (job.loss(model, batch) / passes).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def zero(job: instep.Job, model: torch.nn.Module, passes: int, stage: int) -> Step:
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It is for inference.
+    config = {
+        "train_batch_size": job.batch_size,
+        "gradient_accumulation_steps": passes,
+        "gradient_clipping": 0.0,
+        "zero_optimization": {"stage": stage},
+    }
+    engine = deepspeed.initialize(model=model, optimizer=job.optimizer(model), config=config)[0]
+
+    def step(batches: list) -> None:
+        for batch in batches:
+            engine.backward(job.loss(engine, batch))
+            engine.step()
+
+    return step
+
+
+def horovod(job: instep.Job, model: torch.nn.Module, passes: int) -> Step:
+    import horovod.torch as hvd
+
+    hvd.init()
+    optimizer = hvd.DistributedOptimizer(
+        job.optimizer(model), model.named_parameters(), backward_passes_per_step=passes
+    )
+
+    def step(batches: list) -> None:
+        for batch in batches:
+            (job.loss(model, batch) / passes).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def own_batches(job: instep.Job, rank: int, size: int) -> Iterator[list]:
+    while True:
+        for indices in torch.randperm(len(job.data)).view(-1, size, job.batch_size // size)[
+            :, rank
+        ]:
+            yield [job.data[part] for part in indices.split(job.micro_batch_size)]
+
+
+def main(engine: str, steps: int, store: str) -> None:
+    rank = int(os.environ.get("HOROVOD_RANK") or os.environ["RANK"])
+    size = int(os.environ.get("HOROVOD_SIZE") or os.environ["WORLD_SIZE"])
+    if engine != "horovod":
+        os.environ["LOCAL_RANK"] = str(rank)
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+    job = workloads.reference(steps)
+    torch.manual_seed(job.seed)
+    arguments = job, job.model(), job.batch_size // job.micro_batch_size // size
+    if engine.startswith("deepspeed"):
+        step = zero(*arguments, stage=int(engine[-1]))
+    else:
+        step = {"ddp": ddp, "fsdp": fsdp, "horovod": horovod}[engine](*arguments)
+    batches, ends = own_batches(job, rank, size), []
+    for _ in range(steps):
+        step(next(batches))
+        ends.append(time.time())
+    if rank == 0:
+        print(f"ends {json.dumps(ends)}", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
