@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 
 import torch
@@ -54,6 +55,7 @@ def zero(job: instep.Job, model: torch.nn.Module, passes: int, stage: int) -> St
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It is for inference.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated")  # In every pass.
     config = {
         "train_batch_size": job.batch_size,
         "gradient_accumulation_steps": passes,
