@@ -48,12 +48,12 @@ def on_threads(function, size):
 
 
 class Inline:
-    def __init__(self, job, workers, seed=0, make_group=shared_gloo):
+    def __init__(self, job, workers, seed=0, make_group=shared_gloo, machines=None):
         self.job, self.plan, self.random = job, plan_of(job), random.Random(seed)
         self.batches = Batches(job, self.plan)
         self.groups = form_groups(workers, make_group) if workers > 1 else None
         self.members = [self.new_member() for _ in range(workers)]
-        self.records = []
+        self.records, self.machines = [], machines or [0] * workers
 
     def new_member(self):
         def load(spec):
@@ -94,16 +94,19 @@ class Inline:
                 held[rank].add(number)
         if self.groups is None:
             return [forests[0].root()]
-        nodes = cover(size, held)
+        return self.reduce(
+            cover(size, held), forests, compute in (Passes.gradient, Passes.backpropagate)
+        )
 
-        def reduce(rank):
-            seat = Seat(self.groups[rank], rank, len(ranks), self.members[rank].replica.layout, CPU)
+    def reduce(self, nodes, forests, gradients):
+        def own_part(rank):
+            layout = self.members[rank].replica.layout
             mine = {node: forests[rank].values[node] for node, r in nodes if r == rank}
             return exchange(
-                seat, nodes, mine, gradients=compute in (Passes.gradient, Passes.backpropagate)
+                Seat(self.groups[rank], rank, self.machines, layout, CPU), nodes, mine, gradients
             )
 
-        return on_threads(reduce, len(ranks))
+        return on_threads(own_part, len(forests))
 
     def run(self, chained=False, replace_after=None):
         for step in range(1, self.plan.steps + 1):

@@ -12,7 +12,7 @@ from instep.plan import Progress
 from instep.sync.control import messages as m
 from instep.sync.control.actions import Received
 from instep.sync.control.course import take_result
-from instep.tree import Forest, Node
+from instep.tree import Forest, Node, fold
 
 
 def pair(left, right):
@@ -50,6 +50,7 @@ class Member:
 
     def enter(self, round_):
         self.round, self.queue, self.running, self.total = round_, [], None, None
+        self.posts = False
         self.forest = round_ and Forest(round_.size(self.world.plan), pair)
 
     def send(self, message):
@@ -73,21 +74,27 @@ class Member:
             self.enter(message.round)
         match message:
             case m.Deal(numbers=numbers):
+                self.posts = message.post
                 self.queue += [n for n in numbers if not self.forest.holds(n)]
             case m.Recall(numbers=numbers):
                 self.queue = [n for n in self.queue if n not in numbers]
                 self.running = None if self.running in numbers else self.running
-                self.send(m.Recalled(message.round))
+                self.send(m.Recalled(message.round, self.post()))
             case m.Regroup():
-                self.group, self.total = message, None
+                self.group, self.total, self.read = message, None, 0
             case m.Reduce():
                 self.nodes = message.nodes or self.nodes
                 self.world.exchange(self, message.round, self.forest)
             case m.Handover() if self.group.members.index(self.name) in message.sources:
-                self.orders.append([message, self.group])
+                if self.orders:
+                    self.orders.append([message, self.group])
+                else:
+                    self.obey([message, self.group])
             case m.Handover():
                 self.world.exchange(self, message.round, (message, {}))
             case m.Commit():
+                if message.posted:
+                    self.total = self.read_postings(message)
                 assert self.total is not None, "a commit before this member held the total"
                 self.orders.append((message, self.total, self.group.members.index(self.name)))
                 self.enter(None)
@@ -107,6 +114,23 @@ class Member:
             case m.Ping():
                 self.send(m.Pong())
         self.work()
+
+    def post(self):
+        """Postings outlive their members. They are overwritten only once everyone has read them."""
+        if not (self.posts and self.group) or self.queue or self.running is not None:
+            return False
+        board = self.world.boards.setdefault(id(self.group), {"group": self.group})
+        if any(board.get((name, "read"), 0) < self.read for name in self.group.members):
+            return False
+        board[self.name] = self.round, dict(self.forest.values)
+        return True
+
+    def read_postings(self, commit):
+        board, self.nodes = self.world.boards[id(self.group)], commit.nodes or self.nodes
+        postings = [(node, *board[self.group.members[rank]]) for node, rank in self.nodes]
+        assert {round_ for _, round_, _ in postings} == {commit.round}, "a posting of another round"
+        self.read = board[self.name, "read"] = self.read + 1
+        return fold(self.nodes[-1][0].stop, [(n, values[n]) for n, _, values in postings], pair)
 
     def work(self):
         while self.orders and not self.busy and self.awaited is None:
@@ -144,6 +168,7 @@ class Member:
                 digest = f"after {self.progress.step}"
                 self.send(m.Exported(request, standing, digest, pieces=[self.state]))
             case m.TakeCheckpoint():
+                assert len(self.held) == len(self.world.facts.shards), "a part of a checkpoint"
                 self.send(m.CheckpointTaken(standing.progress, pieces=[self.state]))
             case m.Detach():
                 self.send(standing)
@@ -175,7 +200,8 @@ class Member:
         else:
             if kept:
                 self.forest.add(Node(number, number + 1), (self.state, number))
-            self.send(m.Done(round_, number, seconds, kept))
+                self.running = None
+            self.send(m.Done(round_, number, seconds, kept, None, kept and self.post()))
         self.busy, self.running = False, None
         self.work()
 

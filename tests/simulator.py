@@ -40,7 +40,7 @@ class Machine(Station):
             None,
             itertools.count(),
         )
-        self.profile = m.Profile(arithmetic, self.name, None, world.trusting)
+        self.profile = m.Profile(arithmetic, world.one_machine or self.name, None, world.trusting)
         mark = folder.saves[-1].progress.mark if folder.saves else (0, -1)
         del folder.steps[mark[0] :]
         folder.evaluations[:] = [r for r in folder.evaluations if r["step"] <= mark[1]]
@@ -114,6 +114,7 @@ class World(Network):
         for each worker of the first host."""
         super().__init__(seed, changes.pop("timeout", 5.0))
         self.saving, self.computed, self.downloads, self.forgotten = saving, 0, 0, 0
+        self.one_machine, self.boards = changes.pop("one_machine", False), {}
         self.replicas = changes.pop("replicas", None)
         if self.replicas is not None:
             changes.setdefault("shards", [5, 3, 3, 3, 2, 1, 1])
@@ -156,7 +157,7 @@ class World(Network):
         peers = [arrived[name][0] for name in group.members]
         if any(peer.group is not group for peer in peers):
             return
-        machines = {peer.machine for peer in peers} if self.cuts else ()
+        machines = {peer.machine for peer in peers} if self.cuts and not self.one_machine else ()
         pairs = itertools.permutations(machines, 2)
         if group.transport != "link" and not all(itertools.starmap(self.passes, pairs)):
             return

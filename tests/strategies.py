@@ -104,7 +104,7 @@ def contrastive_job(**changes):
 
     def optimizer(model):
         made = torch.optim.SGD(model.parameters(), 0.2, momentum=0.9)
-        made.register_step_post_hook(lambda *_: model.log_scale.detach().clamp_(0.9, 1.1))
+        made.register_step_post_hook(lambda *_: model.log_scale.data.clamp_(0.99, 1.01))
         return made
 
     loss = instep.BatchLoss(Towers.embed, whole_contrast)

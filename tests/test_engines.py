@@ -1,21 +1,24 @@
 """What is particular to DDP, FSDP2, DeepSpeed and Horovod: refusals, configs, launchers, hosts."""
 
 import json
+import os
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 import safetensors.torch
 import torch
-from jobs import classify, small_job
+from jobs import classify, first_time, points, small_job
 from plain import assert_same_state, plain_loop
 from strategies import ALL, awkward_job, each
 from team import STEPS, Team, undisturbed
 from test_conformance import Heads, assert_follows_the_plain_loop
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import instep
 from instep.engines.spill import KEPT_BYTES, spilling
@@ -60,6 +63,59 @@ def test_what_an_engine_cannot_do_is_refused_before_any_step(name, changes, word
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
+class Habits(nn.Sequential):
+    """A unit whose output is a view that is then written to, and reentrant checkpointing."""
+
+    def __init__(self):
+        wide = nn.Linear(512, 512)
+        super().__init__(nn.Linear(6, 512), wide, nn.ReLU(inplace=True), nn.Linear(512, 3))
+
+    def forward(self, inputs):
+        hidden = self[2](self[1](self[0](inputs[:, None].expand(-1, 2, -1))))
+        return checkpoint(self[3], hidden, use_reentrant=True).mean(1)
+
+
+def clamping(model):
+    def hook(optimizer, *_):
+        for parameter in optimizer.param_groups[0]["params"]:
+            if parameter.ndim == 2:
+                parameter.data.clamp_(-0.04, 0.04)
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer.register_step_post_hook(hook)
+    return optimizer
+
+
+@each("ddp", "fsdp", "deepspeed1", "horovod")
+def test_in_place_activations_checkpointing_and_a_hook_on_all_weights(strategy):
+    job = small_job(model=Habits, optimizer=clamping, data=points(30), steps=2)
+    result = instep.train(job, workers=2, strategy=strategy)
+    assert_same_state(result.model, plain_loop(job).model)
+
+
+def test_a_hook_on_weights_that_stage_3_has_sharded_is_refused():
+    with pytest.raises(instep.JobError, match="hook fails on weights that are sharded"):
+        instep.train(
+            small_job(model=Habits, optimizer=clamping), workers=1, strategy=ALL["deepspeed3"]
+        )
+
+
+def test_ctrl_c_during_a_long_evaluation_saves_the_steps_before_it(tmp_path):
+    launcher = os.getpid()
+
+    def loss(model, batch):
+        if not model.training:
+            if first_time(tmp_path / "signalled"):
+                os.kill(launcher, signal.SIGINT)
+            time.sleep(0.2)
+        return classify(model, batch)
+
+    job = small_job(loss=loss, eval_data=points(3000), eval_every=2)
+    with pytest.raises(KeyboardInterrupt):
+        instep.train(job, workers=2, strategy="ddp", out=tmp_path)
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-000000002"]
+
+
 def test_a_buffer_that_the_job_merges():
     job = small_job(model=Counting, merge_buffer=lambda _, before, afters: before + len(afters))
     assert_follows_the_plain_loop(instep.train(job, workers=2, strategy="fsdp"), job)
@@ -90,6 +146,7 @@ HUGGING_FACE_STYLE = {
         "offload_optimizer": {"device": "cpu"},
         "reduce_bucket_size": "auto",
         "stage3_param_persistence_threshold": 0,
+        "round_robin_gradients": True,
         "sub_group_size": 100_000,
     },
     "gradient_accumulation_steps": "auto",

@@ -1,16 +1,25 @@
 """Every way that tensors can take gives the bits of one worker, and a plain loop's result."""
 
 import os
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from inline import CPU, Inline, form_groups, on_threads, shared_gloo
 from jobs import small_job
 from plain import assert_same_state, plain_loop
 from torch import nn
 
+from instep.compute.layout import Layout
+from instep.compute.tally import Tally
 from instep.net import shared
 from instep.net.group import CollectiveGroup, Group, LinkGroup
+from instep.sync.exchange import Seat, exchange
+from instep.sync.postings import Postings
+from instep.tree import cover, pack
 
 
 class Wide(nn.Module):
@@ -63,6 +72,60 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_each_transport_gives_the_same_bits(alone, way):
     assert Inline(job(), 3, make_group=WAYS[way]).run().digest == alone
+
+
+@pytest.mark.parametrize("machines", [[0, 0, 1, 1], [0, 1, 0, 2, 0], [0, 1, 2]])
+def test_machines_with_several_members_give_the_same_bits(alone, machines):
+    assert Inline(job(), len(machines), machines=machines).run().digest == alone
+
+
+def test_a_machine_sends_as_much_as_one_member_would():
+    machines, crossed = [0, 0, 0, 0, 1, 1, 1, 1], []
+    layout = Layout(model := nn.Linear(2**19, 1, bias=False), model.parameters())
+    runs = pack(dict.fromkeys(range(8), 2), machines.__getitem__)
+    nodes, groups = cover(16, runs), form_groups(8, Group)
+
+    def reduce(rank):
+        def swap(sends, receives):
+            crossed.extend(t.nbytes for to, t in sends if machines[to] > machines[rank])
+            groups[rank].swap(sends, receives)
+
+        mine = {node: Tally({0: torch.ones(1, 2**19)}) for node, r in nodes if r == rank}
+        seat = Seat(SimpleNamespace(swap=swap), rank, machines, layout, CPU)
+        return exchange(seat, nodes, mine, gradients=True).dense[0].unique().tolist()
+
+    assert on_threads(reduce, 8) == [[8.0]] * 8
+    assert layout.nbytes <= sum(crossed) < 1.01 * layout.nbytes
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 2)), min_size=1, max_size=9))
+def test_a_deal_sums_to_at_most_a_node_for_each_bit_of_a_share(members):
+    shares, size = dict(enumerate(share for share, _ in members)), sum(s for s, _ in members)
+    runs = pack(shares, lambda member: members[member][1])
+    assert sorted(n for run in runs.values() for n in run) == list(range(size))
+    of_machines = {
+        g: [n for m, run in runs.items() if members[m][1] == g for n in run] for g in range(3)
+    }
+    for held in (runs, of_machines):
+        nodes = Counter(holder for _, holder in cover(size, held))
+        assert all(nodes[holder] <= len(run).bit_count() for holder, run in held.items())
+
+
+def test_posted_sums_give_the_same_bits_and_wait_for_their_readers(alone):
+    inline = Inline(job(), 3)
+    postings = [
+        Postings(group.spare, rank, member.replica.layout)
+        for rank, (group, member) in enumerate(zip(inline.groups, inline.members, strict=True))
+    ]
+
+    def post(nodes, forests, gradients):
+        assert all(own.post(f.values, gradients) for own, f in zip(postings, forests, strict=True))
+        totals = [own.total(nodes, gradients) for own in postings[:-1]]
+        assert not postings[0].post({}, gradients)
+        return [*totals, postings[-1].total(nodes, gradients)]
+
+    inline.reduce = post
+    assert inline.run().digest == alone
 
 
 def test_a_large_gradient_that_is_a_conjugate_view():

@@ -28,6 +28,7 @@ def storm(seed, **changes):
         eval_every=10,
         timeout=1.0,
         trusting=seed % 2 == 0,
+        one_machine=seed % 4 == 2,
         **changes,
     )
     random = world.random
@@ -109,6 +110,9 @@ def trust_any_worker(monkeypatch):
 class Anything:
     def __eq__(self, other):
         return True
+
+    def __hash__(self):
+        return 0
 
 
 def ignore_recalls(monkeypatch):

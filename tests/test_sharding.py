@@ -96,10 +96,26 @@ class Normalized(torch.optim.Optimizer):
             parameter.data -= self.param_groups[0]["lr"] * parameter.grad / norm
 
 
-def test_an_optimizer_that_looks_at_all_parameters_is_refused():
-    job = noisy_job(optimizer=lambda model: Normalized(model.parameters()))
-    with pytest.raises(instep.JobError, match="Normalized cannot be sharded"):
-        instep.train(job, workers=1, strategy=instep.ShardedOptimizer())
+def hooked(hook):
+    def optimizer(model):
+        made = torch.optim.SGD(model.parameters(), 0.1)
+        made.register_step_post_hook(lambda *_: hook(model))
+        return made
+
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "words"),
+    [
+        (lambda model: Normalized(model.parameters()), "Normalized cannot be sharded"),
+        (hooked(lambda model: torch.rand(1)), "draws random numbers"),
+        (hooked(lambda model: model[1].running_mean.data.add_(1)), "hook changes 1.running_mean"),
+    ],
+)
+def test_an_update_that_would_depend_on_the_shards_is_refused(optimizer, words):
+    with pytest.raises(instep.JobError, match=words):
+        instep.train(noisy_job(optimizer=optimizer), workers=1, strategy=instep.ShardedOptimizer())
 
 
 def test_a_host_joins_and_the_first_hands_it_all_shards_on_ctrl_c(shell):

@@ -1,6 +1,7 @@
 """A sharded optimizer in the simulator, whose members assert that no shard is of another step."""
 
 import pytest
+import sim_member
 from hypothesis import given
 from hypothesis import strategies as st
 from simulator import World
@@ -81,6 +82,59 @@ def test_a_stuck_holder_holds_up_no_run_that_has_a_replica():
     assert world.forgotten == 0 and sum(step["seconds"] for step in world.steps) < 10
 
 
+@pytest.mark.parametrize("two_passes", [False, True])
+@pytest.mark.parametrize("replicas", [0, 1])
+def test_a_stop_waits_for_neither_the_step_nor_a_stuck_worker(replicas, two_passes):
+    stuck = lambda now: 1000 if now > 40 else 1  # noqa: E731
+    world = World([stuck, 1], 32, 60, saving=Saving(300), replicas=replicas, two_passes=two_passes)
+    world.later(52.5, None, lambda: world.first.tell(Interrupted()))
+    world.run(until=55)
+    assert world.end and [save.progress.step for save in world.first.folder.saves] == [
+        len(world.steps)
+    ]
+
+
+def test_when_a_collector_dies_another_makes_the_last_checkpoint(monkeypatch):
+    world, take_over = (
+        World([0.01] * 3, 8, 5, saving=Saving(300), replicas=1),
+        sim_member.Member.take_over,
+    )
+
+    killed = []
+
+    def dying(member, order, shards, rank, lineage):
+        if rank in order.collectors and not killed:
+            killed.append(member)
+            world.first.kill_worker(member.name)
+        else:
+            take_over(member, order, shards, rank, lineage)
+
+    monkeypatch.setattr(sim_member.Member, "take_over", dying)
+    assert_whole(world.run().first, 5)
+    assert killed and world.first.folder.saves[-1].progress.step == 5
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_sigterm_to_every_process_of_a_machine_ends_it_with_a_checkpoint(seed):
+    world = World([0.01] * 3, 8, 600, seed=seed, saving=Saving(300), replicas=0)
+    for news in (Interrupted(), *(Received(f"w{n}", m.Retiring()) for n in range(3))):
+        world.later(
+            world.random.uniform(0.5, 0.53), world.first, lambda n=news: world.first.tell(n)
+        )
+    world.run(until=1)
+    assert world.end and world.first.folder.saves[-1].progress.step >= len(world.steps) - 1
+
+
+def test_a_host_that_holds_every_shard_saves_even_without_a_driver():
+    world = World([0.01], 8, 600, saving=Saving(300), replicas=1)
+    second = world.join([0.01])
+    world.later(1, None, lambda: world.first.crash(silently=True))
+    world.later(1.3, None, lambda: second.tell(Interrupted()))
+    assert world.run().now < 10 and second.folder.saves[-1].progress.step == len(
+        second.folder.steps
+    )
+
+
 @given(
     st.lists(st.integers(50, 100), min_size=30, max_size=120), st.integers(1, 5), st.integers(0, 2)
 )
@@ -92,7 +146,7 @@ def test_shards_are_spread_evenly_over_hosts_and_a_newcomer_moves_few(sizes, hos
             roster.members[name] = Member(None, str(host), has_state=True)
             placement.add(name, range(len(sizes)) if name == "0a" else ())
         moves = placement.plan(round_).moves
-        placement.committed()
+        placement.committed(round_)
     copies = min(replicas + 1, 2 * hosts)
     for names in placement.holders:
         assert len(set(names)) == len(names) == copies

@@ -69,8 +69,8 @@ def test_a_wrong_secret_a_closed_port_and_a_damaged_ticket_are_told_apart(run):
 
 
 def test_another_protocol_is_refused(run, monkeypatch):
-    monkeypatch.setattr(inquiry, "PROTOCOL", 2)
-    with pytest.raises(instep.RunError, match="speaks protocol 1 and this instep 2"):
+    monkeypatch.setattr(inquiry, "PROTOCOL", 1000)
+    with pytest.raises(instep.RunError, match=r"speaks protocol \d and this instep 1000"):
         inquiry.Inquiry(run.ticket, coming=True)
 
 

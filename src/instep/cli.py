@@ -5,7 +5,6 @@ import secrets
 import sys
 import tempfile
 import time
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,6 +36,8 @@ app.add_typer(clip_cli.app, name="clip")
 
 def _show_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"instep {version('instep')}")
         raise typer.Exit
 

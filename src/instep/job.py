@@ -100,6 +100,7 @@ class Job:
     scheduler: Callable[[Any], Any] | None = None
     clip_grad_norm: float | None = None
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    compile: bool = False
     merge_buffer: Callable[[str, Tensor, list[Tensor]], Tensor] | None = None
     eval_data: Any = None
     eval_every: int | None = None
@@ -163,6 +164,8 @@ class Job:
             object.__setattr__(
                 self, "clip_grad_norm", positive_number("clip_grad_norm", self.clip_grad_norm)
             )
+        if not isinstance(self.compile, bool):
+            raise JobError(f"compile must be True or False, not {self.compile!r}")
         _check_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
 
 

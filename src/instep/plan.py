@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from instep.shuffle import derive_key, shuffled, shuffled_in_runs
+from instep.keys import derive_key
 
 Split = Literal["train", "eval"]
 
@@ -64,6 +64,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
         positions = self.positions(*spec, spec.number + 1)
         if spec.split == "eval" or not self.shuffle:
             return list(positions)
+        from instep.shuffle import shuffled, shuffled_in_runs  # NumPy would slow the command line.
+
         key = derive_key(self.seed, "order", self.epoch(spec.step))
         if self.run_length > 1:
             return shuffled_in_runs(positions, self.samples, key, self.run_length)

@@ -6,21 +6,16 @@ grid, and the few cells that land beyond the data are permuted again until they 
 """
 
 import functools
-import hashlib
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
+from instep.keys import derive_key
+
 _ROUNDS = 8
 _BLOCK = 2048  # Positions computed at once, which costs little more than one.
 _SMALLEST_SIDE = 4  # On a narrower grid, some orders are far likelier than others.
-
-
-def derive_key(*parts: int | str) -> int:
-    """64 bits that depend on all the parts, the same on every machine and in every release."""
-    text = "/".join(map(str, parts))
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def shuffled(positions: range, size: int, key: int) -> list[int]:

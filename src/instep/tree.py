@@ -6,7 +6,9 @@ Floating-point addition is not associative, but a node's value is always left ch
 child, whoever computes it. So the root has the same bits for any deal.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -71,3 +73,27 @@ def cover(size: int, held: Mapping[str, Iterable[int]]) -> list[tuple[Node, str]
         if not chosen or node.start == chosen[-1][0].stop:
             chosen.append((node, member))
     return chosen
+
+
+def pack(shares: Mapping[str, int], group_of: Callable[[str], object]) -> dict[str, list[int]]:
+    """Numbers for each member, which sum to a node for each bit of its share. Those of a group
+    together sum to a node for each bit of theirs."""
+    groups: dict[object, dict[str, int]] = defaultdict(dict)
+    for member, share in shares.items():
+        groups[group_of(member)][member] = share
+    totals = {group: sum(own.values()) for group, own in groups.items()}
+    of_groups = _widest_first(totals, range(sum(totals.values())))
+    return {
+        member: numbers
+        for group, own in groups.items()
+        for member, numbers in _widest_first(own, of_groups[group]).items()
+    }
+
+
+def _widest_first(shares: Mapping[T, int], numbers: Iterable[int]) -> dict[T, list[int]]:
+    """Powers of two in falling order each begin at a multiple of themselves."""
+    left, runs = iter(numbers), {key: list[int]() for key in shares}
+    for bit in reversed(range(max(shares.values()).bit_length())):
+        for key, share in shares.items():
+            runs[key] += islice(left, share & 1 << bit)
+    return runs

@@ -78,7 +78,7 @@ class Batches:
         tensors, rows = table
         indices = torch.tensor(self.plan.indices(spec))
         indices = indices if rows is None else rows[indices]
-        return [t.index_select(0, indices).contiguous().to(device) for t in tensors]
+        return [_sent(t.index_select(0, indices).contiguous(), device) for t in tensors]
 
     def unpack(self, packed: bytes, device: torch.device) -> Any:
         """A fresh copy of the batch, with every tensor in it on `device`."""
@@ -128,8 +128,13 @@ class _Unpacker(pickle.Unpickler):
             # Copied, not viewed: a matrix product's last bits can depend on its input's alignment.
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
             _memory(tensor)[:] = self._view[offset : offset + tensor.nbytes]
-            self._tensors[number] = tensor.to(self._device).requires_grad_(requires_grad)
+            self._tensors[number] = _sent(tensor, self._device).requires_grad_(requires_grad)
         return self._tensors[number]
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, a copy to a GPU holds up neither the host nor the kernels before it."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def _table_of(data: Any) -> tuple[tuple[Tensor, ...], Tensor | None] | None:

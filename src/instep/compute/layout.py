@@ -38,28 +38,28 @@ class Layout:
         }
         sparse = sparse_only(model)
         self._places: dict[int, _Place] = {}
-        self._vectors: list[tuple[torch.dtype, int]] = []  # Each with its length.
+        self.vectors: list[tuple[torch.dtype, int]] = []  # Each with its length.
         self._large: set[int] = set()
         of_small: dict[torch.dtype, int] = {}
         for number, parameter in enumerate(self.parameters):
             if id(parameter) in sparse:
                 continue
             dtype, size = summing_dtype(parameter.dtype), parameter.numel()
-            vector = len(self._vectors)
+            vector = len(self.vectors)
             if size >= _LARGE:
                 self._large.add(number)
             else:
                 vector, size = of_small.setdefault(dtype, vector), -(-size // ALIGNMENT) * ALIGNMENT
-            if vector == len(self._vectors):
-                self._vectors.append((dtype, 0))
-            offset = self._vectors[vector][1]
-            self._vectors[vector] = dtype, offset + size
+            if vector == len(self.vectors):
+                self.vectors.append((dtype, 0))
+            offset = self.vectors[vector][1]
+            self.vectors[vector] = dtype, offset + size
             strides = torch.empty_like(parameter, device="meta").stride()
             self._places[number] = _Place(vector, offset, strides)
 
     @property
     def nbytes(self) -> int:
-        return sum(size * dtype.itemsize for dtype, size in self._vectors)
+        return sum(size * dtype.itemsize for dtype, size in self.vectors)
 
     def collect(self, factor: float) -> Tally:
         """Take the gradients off the parameters, times `factor`, in at least fp32."""
@@ -104,7 +104,7 @@ class Layout:
                 )
 
     def blank(self, device: torch.device) -> list[Tensor]:
-        return [torch.empty(n, dtype=dtype, device=device) for dtype, n in self._vectors]
+        return [torch.empty(n, dtype=dtype, device=device) for dtype, n in self.vectors]
 
     def flatten(self, dense: dict[int, Tensor], device: torch.device) -> list[Tensor]:
         """The gradients as vectors, which may share their memory. Padding is left unwritten."""
@@ -115,7 +115,7 @@ class Layout:
         }
         flats = [
             ready[vector] if vector in ready else torch.empty(n, dtype=dtype, device=device)
-            for vector, (dtype, n) in enumerate(self._vectors)
+            for vector, (dtype, n) in enumerate(self.vectors)
         ]
         copied = [number for number, place in self._places.items() if place.vector not in ready]
         for number, view in self.views(flats, copied).items():

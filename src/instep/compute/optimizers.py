@@ -95,8 +95,8 @@ def works_in_parts(
     more than its `state`. An optimizer that is not known is tried on made-up tensors."""
     if is_elementwise(optimizer := make()) or is_blockwise(optimizer):
         return True
-    if by_element and is_of_bitsandbytes(optimizer):
-        return False
+    if is_of_bitsandbytes(optimizer):
+        return not by_element
     numbers = torch.randn(4, 2, 64, 128, generator=torch.Generator().manual_seed(0)).to(device)
     numbers *= torch.logspace(-1, 1, 128 * 64, device=device).view(64, 128)
     try:

@@ -1,6 +1,7 @@
 """What can be done with one micro-batch. Each pass leaves the replica as it found it, so a
 micro-batch can be done anywhere, or twice, and gives the same tally."""
 
+import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from instep.compute.returns import (
     read_loss,
     read_metrics,
     read_rows,
+    tally_of,
     tensors_of,
+    weigh,
     with_tensors,
 )
 from instep.compute.seeding import seed_generators
@@ -29,6 +32,7 @@ from instep.job import BatchLoss, Job
 from instep.plan import Plan, Spec
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MOST_COMPILED = 64  # Shapes of a batch, for each function.
 
 
 class Subject(Protocol):
@@ -60,6 +64,7 @@ class Passes:
         self._replica, self._model, self._job = replica, replica.model, replica.job
         self._plan, self._load, self._timed = plan, load, stopwatch
         self._chain = _Chain(0, 0, {})
+        self._compiled: dict[int, Callable[[Any, Any], Any]] = {}
         self._graphs = Graphs(self._model, getattr(self._job.loss, "graph_bytes", 0))
         self._batch: tuple[Tensor, ...] = ()  # The rows of a `BatchLoss`'s step,
         self._moves = Change()  # and what making them did to the buffers.
@@ -148,15 +153,16 @@ class Passes:
 
     def _differentiate(self, returned: Any, spec: Spec) -> Tally:
         samples = self._plan.size(spec)
-        mean, tally = read_loss(returned, samples)
-        if tally.weight:
-            with self._timed("backward"):
-                # The step's total weight is not known yet. Scaling by the share of samples
-                # keeps fp16 gradients in a plain loop's range; the rest is applied in fp32.
-                share = samples / len(self._plan.batch("train", spec.step))
-                differentiate(mean, share * self._replica.loss_scale)
-                tally.absorb(self._replica.layout.collect(tally.weight / samples))
-        return tally
+        mean, weight = weigh(returned, samples)
+        if not weight:
+            return Tally()
+        with self._timed("backward"):
+            # The step's total weight is not known yet. Scaling by the share of samples
+            # keeps fp16 gradients in a plain loop's range; the rest is applied in fp32.
+            share = samples / len(self._plan.batch("train", spec.step))
+            differentiate(mean, share * self._replica.loss_scale)
+            gradients = self._replica.layout.collect(weight / samples)
+        return tally_of(returned, weight).absorb(gradients)  # Only this waits for a GPU.
 
     def _own(self, spec: Spec) -> slice:
         start = spec.number * self._plan.micro_batch_size
@@ -261,8 +267,17 @@ class Passes:
         with self._timed("data"):
             batch = self._load(spec)
         self._seed("forward", spec)
+        if self._job.compile:
+            function = self._compiled.get(id(function)) or self._compile(function)
         with self._timed("forward"), self._autocast():
             return function(self._model, batch)
+
+    def _compile(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """Dynamic shapes, or falling back to eager code, would make a micro-batch's bits depend on
+        which others this worker has seen."""
+        config: Any = importlib.import_module("torch._dynamo.config")
+        config.fail_on_recompile_limit_hit, config.recompile_limit = True, _MOST_COMPILED
+        return self._compiled.setdefault(id(function), torch.compile(function, dynamic=False))
 
     def _rows(self, source: str, returned: Any, spec: Spec) -> Rows:
         return _detached(read_rows(source, returned, self._plan.size(spec)), self._replica.device)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from instep.compute.blocks import step_in_blocks
 from instep.compute.buffers import Buffers
 from instep.compute.layout import Layout
 from instep.compute.optimizers import is_of_bitsandbytes
@@ -18,7 +19,7 @@ from instep.compute.tally import Tally, add_gradients
 from instep.errors import JobError
 from instep.events import Record, with_metrics
 from instep.job import BatchLoss, Job
-from instep.shuffle import derive_key
+from instep.keys import derive_key
 
 
 @dataclass
@@ -159,7 +160,7 @@ class Replica:
         for number, gradient in gradients.items():
             parameter = self.layout.parameters[number]
             parameter.grad = gradient.to(parameter.dtype)
-        self.optimizer.step()
+        step_in_blocks(self.optimizer)
         self.layout.clear()
 
 

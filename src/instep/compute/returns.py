@@ -12,23 +12,33 @@ from instep.errors import JobError
 from instep.job import Loss
 
 
-def read_loss(returned: Any, samples: int) -> tuple[Tensor, Tally]:
-    """The tensor to differentiate, and a tally of the loss, its weight and its metrics."""
+def weigh(returned: Any, samples: int) -> tuple[Tensor, float]:
+    """The tensor to differentiate, and its weight. This does not wait for the loss's value."""
     loss = returned if isinstance(returned, Loss) else Loss(returned)
     weight = samples if loss.weight is None else _number("a Loss's weight", loss.weight)
     if not 0 <= weight < math.inf:
         raise JobError(f"a Loss's weight must be finite and not negative, not {weight}")
-    if weight == 0:
-        return loss.mean, Tally()
-    if not isinstance(loss.mean, Tensor):
+    if weight and not isinstance(loss.mean, Tensor):
         raise JobError(f"the loss must be a scalar tensor, not a {type(loss.mean).__name__}")
-    if loss.mean.numel() != 1:
+    if weight and loss.mean.numel() != 1:
         raise JobError(
             f"the loss must be a scalar, but has shape {tuple(loss.mean.shape)}: take its mean"
         )
+    return loss.mean, float(weight)
+
+
+def tally_of(returned: Any, weight: float) -> Tally:
+    """Of the loss, its weight and its metrics."""
+    loss = returned if isinstance(returned, Loss) else Loss(returned)
+    if not weight:
+        return Tally()
     metrics = {name: (v * weight, weight) for name, v in read_metrics(loss.metrics).items()}
-    total = _number("the loss", loss.mean) * weight
-    return loss.mean, Tally(weight=float(weight), loss=total, metrics=metrics)
+    return Tally(weight=weight, loss=_number("the loss", loss.mean) * weight, metrics=metrics)
+
+
+def read_loss(returned: Any, samples: int) -> tuple[Tensor, Tally]:
+    mean, weight = weigh(returned, samples)
+    return mean, tally_of(returned, weight)
 
 
 def read_metrics(metrics: Any) -> dict[str, float]:

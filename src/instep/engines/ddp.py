@@ -18,31 +18,29 @@ class Ddp(Replicated):
     def __init__(self, replica: Replica, team: Team, choice: Choice) -> None:
         super().__init__(replica, team, choice)
         team.open_default_group()
-        # Each pass reaches every parameter through `_Reaching`, so DDP need search for none.
-        self._reduced = list(self._dense.values())
-        self._runner: nn.Module = Runner(nn.ParameterList(self._reduced))
-        if self._reduced:
+        self._runner: Any = Runner(nn.ParameterList(self._dense.values()))
+        if self._dense:
             self._runner = DistributedDataParallel(self._runner, gradient_as_bucket_view=True)
 
     def run(self, forward: Forward, last: bool) -> None:
-        def reaching_all() -> Any:
-            if (loss := forward()) is None:
-                loss = torch.zeros((), device=self.replica.device, requires_grad=True)
-            return _Reaching.apply(loss, *self._reduced) if last else loss  # type: ignore[no-untyped-call]
-
-        held_back = self._reduced and not last
-        with self._runner.no_sync() if held_back else contextlib.nullcontext():  # type: ignore[operator]
-            self._runner(reaching_all).backward()
+        """DDP waits for every parameter. Those that the last pass misses get a pass of their own,
+        which costs less than its search for them in each step."""
+        self.gate.reached.clear()
+        with contextlib.nullcontext() if last or not self._dense else self._runner.no_sync():
+            if (loss := self._runner(forward)) is not None:
+                loss.backward()
+        if last and (missed := [p for n, p in self._dense.items() if n not in self.gate.reached]):
+            _Reaching.apply(*missed).backward()  # type: ignore[no-untyped-call]
 
 
 class _Reaching(torch.autograd.Function):
-    """Ties parameters into a loss's graph, and gives them no gradient."""
+    """Leads back to parameters, and gives them no gradient."""
 
     @staticmethod
-    def forward(context: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(context: Any, *parameters: Tensor) -> Tensor:
         context.count = len(parameters)
-        return loss.clone()
+        return torch.zeros((), device=parameters[0].device)
 
     @staticmethod
-    def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        return slope, *[None] * context.count
+    def backward(context: Any, slope: Tensor) -> Any:
+        return (None,) * context.count

@@ -13,10 +13,12 @@ from typing import Any
 import deepspeed
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from instep.compute.optimizers import has_elements, without_hooks
+from instep.compute.buffers import same
+from instep.compute.optimizers import has_elements, is_hooked, without_hooks
 from instep.compute.replica import Replica
-from instep.engines.deepspeed_config import complete
+from instep.engines.deepspeed_config import complete, note_other_optimizer
 from instep.engines.engine import Forward, Reduced, Runner, Share
 from instep.engines.settings import Choice
 from instep.engines.sharded import Fragment, Sharded
@@ -47,7 +49,7 @@ class DeepSpeedZero(Sharded):
         self._fragments = _fragments(self._zero, self._parameters, team.rank, choice.stage == 3)
         for number, name in enumerate(self._trained):
             self.gate.watch(number, self._parameters[name])
-            self._write(name, wholes.pop(name))  # It may have rounded them to 16 bits.
+            self._start_from(name, wholes.pop(name))
         self._states = self._zero.optimizer.state
         self._zero.optimizer.register_step_pre_hook(lambda *_: self._before_step())
         self._zero.optimizer.register_step_post_hook(lambda *_: self._after_step())
@@ -56,9 +58,15 @@ class DeepSpeedZero(Sharded):
     @classmethod
     def check(cls, replica: Replica, choice: Choice, device: torch.device) -> None:
         super().check(replica, choice, device)
-        _config(replica, choice, size=1)
-        if replica.optimizer._optimizer_step_pre_hooks:
-            raise JobError("deepspeed has no gradients to show to the optimizer's step pre-hook")
+        config = _config(replica, choice, size=1)
+        note_other_optimizer(choice, type(replica.optimizer).__name__)
+        narrowed = any(config.get(key, {}).get("enabled") for key in ("bf16", "bfloat16", "fp16"))
+        for name, module in replica.model.named_modules() if narrowed else ():
+            if isinstance(module, _BatchNorm) and any(b.itemsize == 4 for b in module.buffers()):
+                raise JobError(
+                    f"the BatchNorm {name} cannot have weights in 16 bits: leave bf16 and fp16 in "
+                    'the DeepSpeed config at "auto"'
+                )
 
     def run(self, forward: Forward, last: bool) -> None:
         if (loss := self._engine(forward)) is not None:
@@ -119,22 +127,34 @@ class DeepSpeedZero(Sharded):
         }
 
     def _run_hooks(self) -> None:
-        """Under stage 3 they see only the parameters that are small enough to stay whole."""
-        before = {name: self._parameters[name]._version for name in self._trained}
-        self.replica.optimizer.step()
-        for name, version in before.items():
-            if (parameter := self._parameters[name])._version == version:
-                continue
-            if parameter.shape != self._likes[name].shape:
-                raise JobError(f"the optimizer's hook changes {name}, which stage 3 has sharded")
-            self._write(name, parameter)
-            if hasattr(parameter, "ds_tensor"):
-                part = self._fragments[name].of(parameter)
-                parameter.ds_tensor.data[: len(part)].copy_(part)
+        """Under stage 3 they can use only the parameters that are small enough to stay whole."""
+        if not is_hooked(self.replica.optimizer):
+            self.replica.optimizer.step()  # The scheduler looks for that.
+            return
+        absent = {p: p.data for n, p in self._parameters.items() if p.shape != self._likes[n].shape}
+        for name, parameter in self._parameters.items():
+            if parameter in absent:
+                parameter.data = self._unwritable(name)
+        self._step_for_hooks()
+        for parameter, data in absent.items():
+            parameter.data = data
+        for name in self._trained:
+            if (parameter := self._parameters[name]) not in absent:
+                fragment = self._fragments[name]
+                master = fragment.within(fragment.vector)
+                part = fragment.of(parameter).to(master.device)
+                master.copy_(torch.where(part == master.to(part.dtype), master, part))
+                if hasattr(parameter, "ds_tensor"):
+                    parameter.ds_tensor.data[: len(part)].copy_(part)
 
-    def _write(self, name: str, whole: Tensor) -> None:
-        fragment = self._fragments[name]
-        fragment.within(fragment.vector).copy_(fragment.of(whole))
+    def _start_from(self, name: str, whole: Tensor) -> None:
+        """DeepSpeed may have rounded the weights to 16 bits on their way into its fp32 shards."""
+        fragment, dtype = self._fragments[name], self._parameters[name].dtype
+        master = fragment.within(fragment.vector)
+        part = fragment.of(whole).to(master.device)
+        if not same(master.to(dtype), part.to(dtype)):
+            raise JobError("with this config instep cannot find the weights in DeepSpeed's shards")
+        master.copy_(part)
 
 
 def _config(replica: Replica, choice: Choice, size: int) -> dict[str, Any]:

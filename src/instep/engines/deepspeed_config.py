@@ -1,6 +1,7 @@
 """A user's DeepSpeed configuration, completed from the job. What the job decides must agree."""
 
 import copy
+import logging
 from typing import Any
 
 from instep.engines.settings import Choice
@@ -37,6 +38,7 @@ def complete(choice: Choice, job: Job, dtype: str, size: int) -> dict[str, Any]:
                 f"instep deals the data itself: take {key!r} out of the DeepSpeed config"
             )
     zero = _section(config, "zero_optimization") | {"stage": choice.stage}
+    zero["round_robin_gradients"] = False  # DeepSpeed's map of the fragments leaves that order out.
     if choice.stage == 1:  # Only `step` says which pass was the last, so there is none to overlap.
         zero["overlap_comm"] = False
         if _section(config, "data_types").get("grad_accum_dtype") == "fp32":
@@ -60,6 +62,13 @@ def complete(choice: Choice, job: Job, dtype: str, size: int) -> dict[str, Any]:
             "gradient_clipping": job.clip_grad_norm or 0.0,
         }
     )
+
+
+def note_other_optimizer(choice: Choice, own: str) -> None:
+    if str(kind := _section(choice.config, "optimizer").get("type", own)).lower() != own.lower():
+        logging.getLogger("instep").warning(
+            "the job's %s is used, and not the config's %s", own, kind
+        )
 
 
 def _section(config: dict[str, Any], key: str) -> dict[str, Any]:

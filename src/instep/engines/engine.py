@@ -24,12 +24,14 @@ class Gate:
     def __init__(self) -> None:
         self.factor = 1.0  # At 0 the pass counts for nothing, even if it is NaN.
         self.used = 0  # A bit for each parameter that has a gradient in this step.
-        self.order: list[int] = []
+        self.order: list[int] = []  # In which gradients came.
+        self.reached: set[int] = set()  # Even with none.
 
     def watch(self, number: int, parameter: Tensor) -> None:
         parameter.register_hook(functools.partial(self._let_through, number))
 
     def _let_through(self, number: int, gradient: Tensor | None) -> Tensor | None:
+        self.reached.add(number)
         if gradient is None:
             return None
         self.order.append(number)

@@ -1,15 +1,17 @@
 """torch's FSDP2. The optimizer steps on each rank's own rows, as plain tensors."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.utils._pytree import tree_map_only
 
-from instep.compute.optimizers import standing_in
+from instep.compute.blocks import step_in_blocks
+from instep.compute.optimizers import is_hooked, standing_in
 from instep.compute.replica import Replica, gradients_of, norms_of
 from instep.compute.tally import Tally
 from instep.engines.engine import Forward, Reduced, Runner, Share
@@ -38,6 +40,7 @@ class Fsdp(Sharded):
         self._root = root
         self._path: list[int] = []
         for place, unit in enumerate([*_units(model), self._root]):
+            unit.register_forward_hook(_without_views)
             fully_shard(unit, **options)
             unit.register_forward_pre_hook(lambda *_, place=place: self._enter(place))
         if hasattr(root, "set_reduce_scatter_unused_params"):
@@ -45,7 +48,7 @@ class Fsdp(Sharded):
         self._runner, self._shards = self._root, dict(model.named_parameters())
         self._fragments = {n: self._fragment(n) for n in self._shards if n not in self._scalars}
         for name in self._fragments:  # The optimizer and the layout keep them, as keys.
-            self._parameters[name].data = self._parameters[name].new_empty(0)
+            self._parameters[name].data = self._unwritable(name)
         self._unwatched = dict(enumerate(self._trained))
         self._seen: set[int] = set()
         self._states = defaultdict(dict)
@@ -80,11 +83,25 @@ class Fsdp(Sharded):
             stepped = [vectors.get(p, [p])[0] for p in replica.layout.parameters]
             for number, gradient in gradients.items():
                 stepped[number].grad = gradient
-            with standing_in(replica.optimizer, vectors, self._states):
-                replica.optimizer.step()
+            self._step(vectors)
             for vector in stepped:
                 vector.grad = None
+            if is_hooked(replica.optimizer):
+                shards = {self._parameters[name]: [self._shards[name]] for name in self._fragments}
+                with standing_in(replica.optimizer, shards, {}):
+                    self._step_for_hooks()
         return norm
+
+    def _step(self, vectors: dict[Any, list[Tensor]]) -> None:
+        """Without the hooks, which expect tensors of the model's shapes."""
+        optimizer = self.replica.optimizer
+        hooks, optimizer._optimizer_step_post_hooks = (
+            optimizer._optimizer_step_post_hooks,
+            OrderedDict(),
+        )
+        with standing_in(optimizer, vectors, self._states):
+            step_in_blocks(optimizer)
+        optimizer._optimizer_step_post_hooks = hooks
 
     def _fragment(self, name: str) -> Fragment:
         shape, local = self._likes[name].shape, self._shards[name].detach().to_local()  # type: ignore[attr-defined]
@@ -100,6 +117,11 @@ class Fsdp(Sharded):
             for number, name in list(self._unwatched.items()):
                 if name in self._scalars or present[name] is not self._shards[name]:
                     self.gate.watch(number, present[self._unwatched.pop(number)])
+
+
+def _without_views(unit: nn.Module, inputs: Any, output: Any) -> Any:
+    """An in-place operation on a view, as in `ReLU(inplace=True)`, would drop FSDP's hook on it."""
+    return tree_map_only(Tensor, lambda t: t if t._base is None else t.clone(), output)
 
 
 def _units(model: nn.Module) -> list[nn.Module]:

@@ -5,7 +5,7 @@ that is short of work makes *filler* passes, which count for nothing, if the eng
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -54,15 +54,21 @@ class EnginePasses(Passes):
         else:
             for turn in turns:
                 self._run(functools.partial(self._of_micro_batch, turn), turn is turns[-1])
+        self.spec = None
         tallies = [tally for turn, tally in self._tallies.items() if turn.counts]
         return functools.reduce(Tally.absorb, tallies, Tally())
 
-    def evaluate_share(self) -> Tally:
+    def evaluate_share(self, called_off: Callable[[], bool]) -> Tally | None:
+        """All ranks ask `called_off` together, between their micro-batches."""
         turns, total = self._turns("eval", 0), Tally()
         self._coming = [turn.spec for turn in turns]
-        for spec, counts in turns:
+        common = self._plan.micro_batches("eval", 0) // self._team.size
+        for index, (spec, counts) in enumerate(turns):
+            if index < common and called_off():
+                return None
             tally = self._engine.look(functools.partial(self.evaluate, spec))
             total.absorb(tally if counts else Tally())
+        self.spec = None
         return total
 
     def _turns(self, split: Split, step: int) -> list[Turn]:
@@ -201,7 +207,7 @@ class EnginePasses(Passes):
         return change
 
     def _run(self, forward: Forward, last: bool) -> None:
-        with self._undone(), self._timed.rest("backward"):
+        with self._undone(), self._timed("backward"):
             self._engine.run(forward, last)
 
     def _load_ahead(self, spec: Spec) -> Any:

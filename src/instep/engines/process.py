@@ -28,6 +28,7 @@ from instep.net.group import Rendezvous
 from instep.state.streams import OpenFile
 
 _CLASSES = {"ddp": "Ddp", "fsdp": "Fsdp", "deepspeed": "DeepSpeedZero", "horovod": "Horovod"}
+_OUTSIDE = "\nNote that sharded weights are whole only within a call of their module."
 _GRACE = (
     0.5  # Seconds. If another rank's death is the cause of an error, the host hears that first.
 )
@@ -99,7 +100,8 @@ class _Rank:
         alone = (lambda batch: None) if self._choice.shards_weights else try_out
         text = trace_to_samples(error, spec, self._loaded.batches, self._loaded.device, alone)
         whole = f"step {spec.step}" if spec.split == "train" else "the evaluation data"
-        return f"It was at micro-batch {spec.number} of {whole}. {text}"
+        hint = _OUTSIDE * self._choice.shards_weights
+        return f"It was at micro-batch {spec.number} of {whole}. {text}{hint}"
 
 
 def _spilled(job: Job, device: torch.device) -> Replica:

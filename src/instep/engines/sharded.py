@@ -18,7 +18,7 @@ from instep.engines import moments
 from instep.engines.engine import Engine, Forward
 from instep.engines.settings import Choice
 from instep.engines.team import Team
-from instep.errors import JobError
+from instep.errors import JobError, describe
 from instep.state import snapshot
 from instep.state.codec import Deferred, fetched, like_of
 
@@ -72,6 +72,8 @@ class Sharded(Engine):
         if len(kinds) > 1:
             found = " and ".join(sorted(kinds))
             raise JobError(f"{choice.strategy} cannot train parameters of {found} together")
+        if replica.optimizer._optimizer_step_pre_hooks:
+            raise JobError(f"{choice.strategy} has no gradients to show to a step pre-hook")
         if not works_in_parts(lambda: job.optimizer(model), device, by_element=True):
             raise JobError(
                 f"{choice.strategy} cuts parameters into pieces, and "
@@ -120,6 +122,18 @@ class Sharded(Engine):
         for vector, group in groups.items():
             state = placed(self._states[vector], group, vector.device)
             self._states[vector] = moments.compressed(self.replica.optimizer, state)
+
+    def _unwritable(self, name: str) -> Tensor:
+        """Stands in for a parameter that is not here, so that a hook cannot write to it in vain."""
+        return self._parameters[name].new_zeros(()).expand(self._likes[name].shape)
+
+    def _step_for_hooks(self) -> None:
+        """With no gradients, the job's optimizer does nothing else."""
+        try:
+            self.replica.optimizer.step()
+        except (RuntimeError, NotImplementedError) as error:
+            note = "the optimizer's hook fails on weights that are sharded"
+            raise JobError(f"{note}.\n{describe(error)}") from None
 
     def _weight(self, name: str) -> Tensor | Deferred:
         like, fragment = self._likes[name], self._fragments.get(name)

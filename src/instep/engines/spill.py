@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from instep.errors import RunError
+from instep.launch.machine import return_freed_memory
 from instep.state.streams import OpenFile
 
 KEPT_BYTES = 64 * 2**20  # A small model never touches the disk.
@@ -51,6 +52,7 @@ class _Spill:
         try:
             if self._memory is None or self._end + size > len(self._memory):
                 self._file, self._end = OpenFile.nameless(), 0
+                return_freed_memory()
                 os.ftruncate(self._file.descriptor, max(size, _SPAN))
                 self._memory = mmap.mmap(self._file.descriptor, 0)
                 threading.Thread(

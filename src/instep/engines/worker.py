@@ -9,9 +9,7 @@ import time
 from collections.abc import Callable
 
 import msgspec
-from torch import Tensor
 
-from instep.compute.buffers import Change
 from instep.compute.stopwatch import Stopwatch
 from instep.compute.tally import Tally
 from instep.engines import storing
@@ -26,16 +24,14 @@ from instep.hosting.process import Loaded
 from instep.net.message import Message
 from instep.plan import Split
 from instep.state import codec
+from instep.state.notes import Note
 from instep.state.streams import OpenFile
 
 
-class _Note(msgspec.Struct, array_like=True):
+class _Word(msgspec.Struct, array_like=True):
     """What a rank tells the others of a step or an evaluation."""
 
-    weight: float
-    loss: float
-    metrics: dict[str, tuple[float, float]]
-    tensors: bytes
+    tally: Note
     share: Record
     used: bytes
     squares: float
@@ -67,19 +63,20 @@ class Worker:
         progress, facts = self._progress, self._facts
         while True:
             if verdicts.evaluation_is_due(progress, facts):
-                orders = self._evaluate()
+                save, pause = self._evaluate()
             elif not verdicts.is_over(progress, facts):
-                orders = self._step()
+                save, pause = self._step()
             else:
                 break
-            if orders.pause or orders.save:
-                self._save(orders.pause)
-            if orders.pause:
+            if pause or save:
+                self._save(pause)
+            if pause:
                 return
         self._save(paused=False)
         self._hand_in()
 
-    def _step(self) -> _Note:
+    def _step(self) -> tuple[bool, bool]:
+        """Returns whether to save, and whether to pause."""
         engine, replica, step = self._engine, self._replica, self._progress.step + 1
         own = self.passes.train(step)
         with self._stopwatch("reduce"):
@@ -102,31 +99,31 @@ class Worker:
         self._record("train", result, notes)
         if step == self._begin.progress.step + 1:
             self._send(m.Worked())
-        return notes[0]
+        return notes[0].save, notes[0].pause
 
-    def _evaluate(self) -> _Note:
-        total, notes = self._exchange(self.passes.evaluate_share(), "eval", 0)
+    def _evaluate(self) -> tuple[bool, bool]:
+        own = self.passes.evaluate_share(
+            lambda: any(self._team.gather(b"!" * self._pausing.is_set()))
+        )
+        if own is None:
+            return True, True
+        total, notes = self._exchange(own, "eval", 0)
         result = self._engine.look(lambda: self.passes.summarize(total))
         # On mixed hardware the last bits could differ, and with them the decision to stop.
         result = msgspec.msgpack.decode(self._team.gather(msgspec.msgpack.encode(result))[0])
         verdicts.count_evaluation(self._progress, self._facts, self._progress.step, result)
         self._record("eval", result, notes)
-        return notes[0]
+        return notes[0].save, notes[0].pause
 
     def _exchange(
         self, own: Tally, split: Split, step: int, squares: float = 0.0, path: int = 0
-    ) -> tuple[Tally, list[_Note]]:
+    ) -> tuple[Tally, list[_Word]]:
         numbers, seconds = self.passes.own(split, step), self._stopwatch.take()
         samples = len(self._plan.positions(split, step, numbers.start, numbers.stop))
         share = {"micro_batches": len(numbers), "samples": samples}
-        tensors = [own.loose, own.rows, vars(own.buffers)]
-        any_tensor = own.loose or own.rows or own.buffers.moves
         used, every = self._engine.gate.used, self._begin.checkpoint_every
-        note = _Note(
-            weight=own.weight,
-            loss=own.loss,
-            metrics=own.metrics,
-            tensors=codec.dumps(tensors) if any_tensor else b"",
+        note = _Word(
+            tally=Note.of(own),
             share=share | {phase: round(seconds.get(phase, 0.0), 6) for phase in PHASES},
             used=used.to_bytes(-(-used.bit_length() // 8), "little"),
             squares=squares,
@@ -136,18 +133,11 @@ class Worker:
             pause=self._pausing.is_set(),
         )
         gathered = self._team.gather(msgspec.msgpack.encode(note))
-        notes = [msgspec.msgpack.decode(data, type=_Note) for data in gathered]
-        return functools.reduce(Tally.absorb, map(self._tally_of, notes)), notes
+        notes = [msgspec.msgpack.decode(data, type=_Word) for data in gathered]
+        tallies = (note.tally.tally(self._replica.device) for note in notes)
+        return functools.reduce(Tally.absorb, tallies), notes
 
-    def _tally_of(self, note: _Note) -> Tally:
-        tally = Tally(weight=note.weight, loss=note.loss, metrics=note.metrics)
-        if note.tensors:
-            loose: dict[int, Tensor]
-            loose, tally.rows, buffers = codec.loads(note.tensors, self._replica.device)
-            tally.loose, tally.buffers = loose, Change(**buffers)
-        return tally
-
-    def _record(self, split: Split, result: Record, notes: list[_Note]) -> None:
+    def _record(self, split: Split, result: Record, notes: list[_Word]) -> None:
         if self._team.rank:
             return
         step, now = self._progress.step, time.monotonic()

@@ -61,11 +61,13 @@ class Loaded(NamedTuple):
             gradient_bytes=replica.layout.nbytes,
             schedule=replica.schedule,
         )
-        return replica, m.Hello(facts, _profile(self.orders), weights.digest(replica.model))
+        return replica, m.Hello(
+            facts, _profile(self.orders, self.job), weights.digest(replica.model)
+        )
 
     def hello(self, model: nn.Module | None) -> m.Hello:
         """Of a worker that builds no optimizer, and perhaps no model."""
-        return m.Hello(self._facts(model), _profile(self.orders), digest="")
+        return m.Hello(self._facts(model), _profile(self.orders, self.job), digest="")
 
     def _facts(self, model: nn.Module | None) -> m.Facts:
         two_passes = isinstance(self.job.loss, BatchLoss)
@@ -139,12 +141,13 @@ def _make_repeatable(device: torch.device, threads: int) -> None:
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def _profile(orders: Orders) -> m.Profile:
+def _profile(orders: Orders, job: Job) -> m.Profile:
     processor = f"{processor_name()} ({torch.backends.cpu.get_cpu_capability()})"
     gpu = None if orders.gpu is None else torch.cuda.get_device_properties(orders.gpu)
     devices = processor if gpu is None else f"{gpu.name} and {processor}"
     return m.Profile(
-        arithmetic=f"torch {torch.__version__} on {devices}, {orders.threads} thread(s)",
+        arithmetic=f"torch {torch.__version__} on {devices}, {orders.threads} thread(s)"
+        + ", compiled" * job.compile,
         machine=machine_name(),
         gpu=None if gpu is None else str(gpu.uuid),
         trusting=orders.trusted_route is not None,

@@ -17,6 +17,15 @@ class Speeds:
         self._seconds: dict[str, float] = {}
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
         self._last_deal: dict[str, int] = {}
+        self._tolls: deque[float] = deque(maxlen=5)
+
+    @property
+    def toll(self) -> float:
+        """The seconds that it takes to send one more partial sum."""
+        return min(self._tolls, default=0.0)
+
+    def observe_toll(self, seconds: float) -> None:
+        self._tolls.append(seconds)
 
     @property
     def measured(self) -> bool:
@@ -39,9 +48,21 @@ class Speeds:
     def first_deal(self, count: int, members: Sequence[str]) -> dict[str, int]:
         """How many of a round's micro-batches each member gets."""
         costs = self.costs(members)
-        deal, last = share_out(count, costs, {}), self._last_deal
+        # A share sums to a node for each of its bits, so on a slow link a coarser deal may win.
+        grains = [2**bit for bit in range(count.bit_length() if self.toll else 1)]
+        deals = [
+            {
+                member: grain * share
+                for member, share in share_out(count // grain, costs, {}).items()
+            }
+            for grain in grains
+            if count % grain == 0 and (grain == 1 or count // grain >= len(costs))
+        ]
+        deal, last = min(deals, key=lambda deal: self._duration(deal, costs)), self._last_deal
         comparable = last.keys() == deal.keys() and sum(last.values()) == count
-        if comparable and _duration(deal, costs) > _WORTH_A_CHANGE * _duration(last, costs):
+        if comparable and self._duration(deal, costs) > _WORTH_A_CHANGE * self._duration(
+            last, costs
+        ):
             deal = last
         self._last_deal = deal
         for member, share in deal.items():
@@ -49,6 +70,10 @@ class Speeds:
                 self._seconds[member] = max(self._seconds[member] * _HOPE, 1e-6)
                 self._recent[member].clear()
         return deal
+
+    def _duration(self, shares: Mapping[str, int], costs: Mapping[str, float]) -> float:
+        work = max(share * costs[member] for member, share in shares.items())
+        return work + self.toll * (max(share.bit_count() for share in shares.values()) - 1)
 
 
 def share_out(count: int, costs: Mapping[str, float], owed: Mapping[str, int]) -> dict[str, int]:
@@ -61,7 +86,3 @@ def share_out(count: int, costs: Mapping[str, float], owed: Mapping[str, int]) -
         shares[member] += 1
         heapq.heapreplace(ends, (end + costs[member], rank, member))
     return shares
-
-
-def _duration(shares: Mapping[str, int], costs: Mapping[str, float]) -> float:
-    return max(share * costs[member] for member, share in shares.items())

@@ -13,6 +13,16 @@ KEEP_FREED_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "MALLOC_TOP_PAD_": str(2**26),  # Keeps the heaps of threads too.
 }
+_MMAP_THRESHOLD = -3  # glibc's number for that setting.
+
+
+def return_freed_memory() -> None:
+    """Undo that for large tensors. Where layer after layer is gathered and freed, small objects
+    settle in the gaps, and the heap would grow by every layer."""
+    import ctypes
+
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_MMAP_THRESHOLD, 2**20)
 
 
 def count_gpus() -> int:

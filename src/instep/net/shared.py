@@ -5,6 +5,7 @@ offsets. It takes two such files in turn. Neighbours hear from each other in eve
 ends one knows that they have all read the one before.
 """
 
+import contextlib
 import mmap
 import os
 import secrets
@@ -17,30 +18,35 @@ from instep.net.group import Swapper, Transfers, by_rank
 from instep.net.memory import new_file, open_file
 
 _MOST_BYTES = 256 * 2**20  # In a file. Larger swaps take the wrapped group, and no more memory.
+_SPARE_BYTES = 2**30
 _CACHE_LINE = 64
 
 
-class _Board:
-    """One of those files, mapped as far as it has been used."""
+class Board:
+    """One of those files."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self._bytes = torch.empty(0, dtype=torch.uint8)
+        self.file, self._memory = file, mmap.mmap(file.fileno(), 0)
+        self.size = len(self._memory)
+        self._bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
 
     def span(self, offset: int, size: int) -> Tensor:
-        if offset + size > len(self._bytes):
-            memory = mmap.mmap(self.file.fileno(), offset + size)
-            self._bytes = torch.frombuffer(memory, dtype=torch.uint8)
         return self._bytes[offset : offset + size]
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._memory[offset : offset + size]
+
+    def write(self, offset: int, data: bytes) -> None:
+        self._memory[offset : offset + len(data)] = data
 
 
 class SharedGroup:
     def __init__(self, group: Swapper, rank: int, size: int) -> None:
         self._group, self._size, self._turn = group, size, 0
-        self.neighbours: dict[int, list[_Board]] = {}
+        self.neighbours: dict[int, list[Board]] = {}
         peers, mark = [peer for peer in range(size) if peer != rank], secrets.randbits(63)
-        self._own = _boards([new_file(mark, _MOST_BYTES) for _ in range(2)])
-        descriptors = [board.file.fileno() for board in self._own] or [-1, -1]
+        self._own = _boards([new_file(mark, n) for n in (_MOST_BYTES, _MOST_BYTES, _SPARE_BYTES)])
+        descriptors = [board.file.fileno() for board in self._own] or [-1] * 3
         cards = self._tell_all(peers, [os.getpid(), mark, *descriptors])
         found = {
             peer: _boards([open_file(pid, mark, descriptor) for descriptor in descriptors])
@@ -52,6 +58,10 @@ class SharedGroup:
                 self.neighbours[peer] = boards
             else:
                 _close(boards)
+        everyone = {rank: self._own} | self.neighbours
+        whole = len(everyone) == size and all(sum(row) == size - 1 for row in opened.values())
+        # If all are each other's neighbours, each has a third file, which no swap uses.
+        self.spare = {member: boards[2] for member, boards in everyone.items()} if whole else {}
 
     def swap(self, sends: Transfers, receives: Transfers) -> None:
         self._turn = 1 - self._turn
@@ -73,7 +83,7 @@ class SharedGroup:
     def close(self) -> None:
         for boards in (self._own, *self.neighbours.values()):
             _close(boards)
-        self._own, self.neighbours = [], {}
+        self._own, self.neighbours, self.spare = [], {}, {}
         self._group.close()
 
     def _shared(self, transfers: Transfers) -> dict[int, list[Tensor]]:
@@ -102,15 +112,16 @@ class SharedGroup:
         return {peer: tensor.tolist() for peer, tensor in theirs}
 
 
-def _boards(files: list[IO[bytes] | None]) -> list[_Board]:
+def _boards(files: list[IO[bytes] | None]) -> list[Board]:
     """All or none."""
-    boards = [_Board(file) for file in files if file is not None]
-    if len(boards) == len(files):
-        return boards
-    _close(boards)
+    with contextlib.suppress(OSError):  # The address space may be limited.
+        if all(files):
+            return [Board(file) for file in files if file]
+    for file in filter(None, files):
+        file.close()
     return []
 
 
-def _close(boards: list[_Board]) -> None:
+def _close(boards: list[Board]) -> None:
     for board in boards:
         board.file.close()

@@ -21,12 +21,12 @@ from instep.compute.seeding import seed_generators
 from instep.compute.tally import Tally
 from instep.errors import JobError, describe
 from instep.events import sendable
+from instep.keys import derive_key
 from instep.server import requests as r
 from instep.server.nests import map_tensors, sendable_part, tensors_in
 from instep.server.pushes import Sums
 from instep.server.shard import Shard
 from instep.server.versions import Version
-from instep.shuffle import derive_key
 from instep.state import codec
 from instep.tree import Forest, Node
 

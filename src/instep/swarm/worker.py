@@ -23,8 +23,8 @@ from instep.events import PHASES, Record, with_metrics
 from instep.hosting.messages import Stop
 from instep.hosting.process import Line, Loaded, serve
 from instep.job import BatchLoss
+from instep.keys import derive_key
 from instep.plan import Plan, Spec
-from instep.shuffle import derive_key
 from instep.state import codec, snapshot, weights
 from instep.swarm import orders as o
 from instep.swarm.control.logbook import Entry

@@ -2,19 +2,19 @@
 out the work for the computing thread, which may be deep in a micro-batch meanwhile."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 
-import torch
-
-from instep.compute.layout import Layout
+from instep.compute.replica import Replica
 from instep.compute.tally import Tally
 from instep.net.message import Message
 from instep.sync.control import messages as m
 from instep.sync.exchanger import Exchanger, Total
-from instep.sync.handover import Haul
+from instep.sync.handover import Haul, pack
+from instep.sync.shards import ShardedReplica
 from instep.tree import Forest, Node
 
 _LOOK_AHEAD = 256
@@ -47,17 +47,17 @@ class Desk:
         self,
         name: str,
         facts: m.Facts,
-        layout: Layout,
-        device: torch.device,
+        replica: Replica,
         send: Callable[[Message], None],
     ) -> None:
-        self._name, self._plan, self._layout, self._device = name, facts.plan, layout, device
+        self._name, self._plan, self._replica, self._obeying = name, facts.plan, replica, False
         self._send, self._shard_sizes = send, facts.shards
         self._changed = threading.Condition()
         self._orders: deque[Order] = deque()  # These come first: the deal assumes that they ran.
         self._awaited: int | None = None  # The token of the state that all else waits for.
         self._nodes: list[tuple[Node, int]] = []
         self._exchanger: Exchanger | None = None
+        self._posting_seconds = 0.0
         self._enter(None)
 
     def _enter(self, round_: m.Round | None) -> None:
@@ -68,12 +68,17 @@ class Desk:
         self._first_deal: list[int] = []
         self._running: Piece | None = None
         self._total: Total | None = None
+        self._posts = False
+        if self._exchanger and self._exchanger.postings:
+            self._exchanger.postings.forget()
 
     def next(self) -> Order | Piece:
         """Wait for the computing thread's next task."""
         with self._changed:
+            self._obeying = False
             self._changed.wait_for(lambda: (self._orders or self._queue) and self._awaited is None)
             if self._orders:
+                self._obeying = True
                 return self._orders.popleft()
             assert self._round is not None
             number, last_try = self._queue.popleft()
@@ -88,7 +93,8 @@ class Desk:
             if kept:
                 self._forest.add(Node(piece.number, piece.number + 1), tally)
                 self._running = None
-            self._send(m.Done(piece.round, piece.number, seconds, kept, moved_buffer))
+            posted = kept and self._post()
+            self._send(m.Done(piece.round, piece.number, seconds, kept, moved_buffer, posted))
 
     def fail(self, piece: Piece, error: str) -> None:
         with self._changed:
@@ -108,21 +114,23 @@ class Desk:
     def _receive(self, message: m.ToWorker) -> None:
         match message:
             case m.Deal(numbers=numbers):
-                self._first_deal = self._first_deal or numbers
+                self._first_deal, self._posts = self._first_deal or numbers, message.post
                 self._queue += [(n, message.last_try) for n in numbers if not self._forest.holds(n)]
             case m.Reduce() if self._exchanger:
                 self._nodes = message.nodes or self._nodes
                 self._exchanger.submit(message.round, self._nodes, self._forest.values)
-            case m.Handover() if self._exchanger and self._exchanger.rank in message.sources:
-                self._orders.append(Packing(message, self._exchanger))
             case m.Handover() if self._exchanger:
-                self._exchanger.hand_over(Haul(message, self._exchanger.rank))
+                self._hand_over(Packing(message, self._exchanger))
+            case m.Commit(posted=True) if self._exchanger:
+                self._nodes = message.nodes or self._nodes
+                self._orders.append(self._posted_total(self._exchanger, message))
+                self._enter(None)
             case m.Commit() if self._total:
                 self._orders.append(replace(self._total, lineage=message.lineage))
                 self._enter(None)
             case m.Recall():
                 self._recall(set(message.numbers))
-                self._send(m.Recalled(message.round))
+                self._send(m.Recalled(message.round, self._post()))
             case m.Tensors() | m.Publish():
                 if self._exchanger and self._exchanger.generation == message.generation:
                     self._exchanger.deliver(message)
@@ -143,6 +151,40 @@ class Desk:
                 self._send(m.Pong())
             case _:
                 raise RuntimeError(f"the driver sent {message} out of turn")
+
+    def _hand_over(self, packing: Packing) -> None:
+        """A micro-batch changes nothing that is packed, so only an update is waited for."""
+        order, exchanger = packing.order, packing.exchanger
+        if exchanger.rank not in order.sources:
+            exchanger.hand_over(Haul(order, exchanger.rank))
+        elif self._orders or self._obeying:
+            self._orders.append(packing)
+        else:
+            self.pack(packing)
+
+    def pack(self, packing: Packing) -> None:
+        assert isinstance(self._replica, ShardedReplica)
+        packing.exchanger.hand_over(pack(self._replica, packing.order, packing.exchanger.rank))
+
+    def _post(self) -> bool:
+        exchanger = self._exchanger
+        if not (self._posts and exchanger and self._round) or self._queue or self._running:
+            return False
+        if exchanger.postings is None:
+            return exchanger.alone
+        start = time.perf_counter()
+        posted = exchanger.postings.post(self._forest.values, self._round.ends_step)
+        self._posting_seconds += time.perf_counter() - start
+        return posted
+
+    def _posted_total(self, exchanger: Exchanger, commit: m.Commit) -> Total:
+        """At once and on this thread, since the others cannot post until it is done."""
+        start, self._posting_seconds = time.perf_counter() - self._posting_seconds, 0.0
+        if exchanger.postings is None:
+            tally = self._forest.root()
+        else:
+            tally = exchanger.postings.total(self._nodes, commit.round.ends_step)
+        return Total(commit.round, tally, time.perf_counter() - start, commit.lineage)
 
     def _detach(self, message: m.Detach) -> None:
         """Totals are of no use without the state that they belong to."""
@@ -166,7 +208,12 @@ class Desk:
     def _regroup(self, message: m.Regroup) -> None:
         self._leave_group()
         self._exchanger = Exchanger(
-            self._name, message, self._layout, self._shard_sizes, self._device, self._report
+            self._name,
+            message,
+            self._replica.layout,
+            self._shard_sizes,
+            self._replica.device,
+            self._report,
         )
         self._exchanger.start()
 

@@ -1,24 +1,33 @@
 """From the nodes that the members hold to the root of the tree on every member.
 
-The flat gradient is cut into one slice per member. In the first swap each node's slices go to their
-owners, who finish the tree; in the second the owners send the finished slices to everyone. With one
-node per member that is an all-reduce's traffic. The rest of a tally is small, or wanted whole, so
-it goes to everyone as *notes* and each member finishes that tree itself.
+The flat gradient is cut into one slice per member. Each node's slices go to their owners, who
+finish the tree and send the finished slices to everyone. With one node per member that is an
+all-reduce's traffic. Where machines have several members, each has a *deputy* for each slice, who
+adds up what the machine has before it goes out, and hands round what comes back. So a machine sends
+as much as one member would. The rest of a tally is small, or wanted whole, so it goes to everyone
+as a `Note`.
 """
 
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
+import msgspec
 import torch
 from torch import Tensor
 
-from instep.compute.buffers import Change
 from instep.compute.layout import ALIGNMENT, Layout
 from instep.compute.tally import Tally
-from instep.net.group import Swapper
-from instep.state import codec
-from instep.tree import Node, fold
+from instep.net.group import Swapper, Transfers
+from instep.state.notes import Note
+from instep.tree import Forest, Node, fold
 
 _SMALLEST_SLICE = 16_384  # Elements. Below this, one more message costs more than it saves.
+_NOTES = msgspec.msgpack.Decoder(list[tuple[Node, Note]])
+
+Held = list[tuple[Node, int]]  # Each with a rank, in order.
+Parts = dict[Node, list[Tensor]]  # A slice of each vector.
 
 
 @dataclass(frozen=True)
@@ -27,9 +36,31 @@ class Seat:
 
     group: Swapper
     rank: int
-    size: int
+    machines: Sequence[int]  # By rank.
     layout: Layout
     device: torch.device
+
+    @property
+    def size(self) -> int:
+        return len(self.machines)
+
+    @cached_property
+    def households(self) -> dict[int, list[int]]:
+        """Each machine's ranks. Where deputies would be of no use, all count as one machine's."""
+        ranks = defaultdict(list)
+        for rank, machine in enumerate(self.machines):
+            ranks[machine].append(rank)
+        return (
+            ranks if 1 < len(ranks) < self.size else {self.machines[self.rank]: [*range(self.size)]}
+        )
+
+    def deputy(self, owner: int, machine: int) -> int:
+        ranks = self.households[machine]
+        return (
+            owner
+            if len(self.households) == 1 or self.machines[owner] == machine
+            else ranks[owner % len(ranks)]
+        )
 
     def slices(self, flats: list[Tensor], rank: int) -> list[Tensor]:
         """The part of each vector that `rank` owns, which may be empty."""
@@ -38,70 +69,147 @@ class Seat:
         return [flat[rank * w : (rank + 1) * w] for flat, w in zip(flats, widths, strict=True)]
 
 
-def exchange(
-    seat: Seat, nodes: list[tuple[Node, int]], mine: dict[Node, Tally], gradients: bool
-) -> Tally:
+class Adder:
+    """Adds vectors, and writes to none of those that are `kept`."""
+
+    def __init__(self, kept: Iterable[Tensor], preferred: Iterable[Tensor] = ()) -> None:
+        self._kept = {id(tensor): tensor for tensor in kept}
+        self._preferred = {id(tensor): tensor for tensor in preferred}
+
+    def __call__(self, left: list[Tensor], right: list[Tensor]) -> list[Tensor]:
+        return [self._add(a, b) for a, b in zip(left, right, strict=True)]
+
+    def _add(self, left: Tensor, right: Tensor) -> Tensor:
+        # Addition commutes to the last bit, so the sum may land in whichever spares a copy.
+        if id(right) in self._preferred or id(left) in self._kept:
+            left, right = right, left
+        return left + right if id(left) in self._kept else left.add_(right)
+
+
+def exchange(seat: Seat, nodes: Held, mine: dict[Node, Tally], gradients: bool) -> Tally:
     """The total. `mine` is only read, so it is still good for another try if this one fails."""
-    count = nodes[-1][0].stop
-    peers = [rank for rank in range(seat.size) if rank != seat.rank]
-    senders = sorted({rank for _, rank in nodes} - {seat.rank})
-    flats = {n: seat.layout.flatten(t.dense, seat.device) for n, t in mine.items() if gradients}
+    me, count, home = seat.rank, nodes[-1][0].stop, seat.machines[seat.rank]
+    near, far = seat.households[home], [machine for machine in seat.households if machine != home]
+    peers = [rank for rank in range(seat.size) if rank != me]
     total = seat.layout.blank(seat.device) if gradients else []
-    owned = seat.slices(total, seat.rank)
-    parts = {node: seat.slices(flats.get(node, []), seat.rank) for node in mine}
-    for index, node in enumerate(node for node, _ in nodes if node not in mine):
-        parts[node] = list(map(torch.empty_like, owned)) if index else owned
-    notes = {seat.rank: _write_notes(mine)} if mine else {}
-    lengths = {rank: torch.zeros(1, dtype=torch.int64) for rank in senders}
-    seat.group.swap(
-        [(peer, s) for peer in peers for flat in flats.values() for s in seat.slices(flat, peer)]
-        + [(peer, torch.tensor([len(own)])) for peer in peers for own in notes.values()],
-        [(rank, part) for node, rank in nodes if rank != seat.rank for part in parts[node]]
-        + list(lengths.items()),
+    targets = [seat.slices(total, owner) for owner in range(seat.size)]
+    flats = {
+        n: seat.layout.flatten(t.dense, seat.device) if gradients else [] for n, t in mine.items()
+    }
+    parts = [
+        {n: seat.slices(flat, owner) for n, flat in flats.items()} for owner in range(seat.size)
+    ]
+    deputies = [seat.deputy(owner, home) for owner in range(seat.size)]
+    charges = [owner for owner, deputy in enumerate(deputies) if deputy == me]
+    add = Adder(
+        (t for owner in charges for part in parts[owner].values() for t in part), targets[me]
     )
-    for index, target in enumerate(owned):
-        _sum_into(target, count, [(node, part[index]) for node, part in parts.items()], set(mine))
+
+    notes = {me: _write_notes(mine)} if mine else {}
+    lengths = {rank: torch.zeros(1, dtype=torch.int64) for _, rank in nodes if rank != me}
+    told = [(peer, torch.tensor([len(own)])) for peer in peers for own in notes.values()]
+    at_home = [(node, rank) for node, rank in nodes if rank != me and rank in near]
+    awaited = _await(parts, dict.fromkeys(charges, at_home), targets, in_place=None if far else me)
+    seat.group.swap(_outgoing(parts, deputies, me) + told, awaited + list(lengths.items()))
+    if far:
+        sums = [
+            _merged(count, parts[owner], add) if owner in charges else {}
+            for owner in range(seat.size)
+        ]
+        parts, abroad = sums, {me: _abroad(seat, nodes, far)}
+        seat.group.swap(_outgoing(parts, range(seat.size), me), _await(parts, abroad, targets, me))
+    for target, root in zip(targets[me], fold(count, parts[me].items(), add), strict=True):
+        if root is not target:
+            target.copy_(root)
+
+    if far:
+        seat.group.swap(
+            [(seat.deputy(me, machine), part) for machine in far for part in targets[me]],
+            [(owner, part) for owner in charges if owner != me for part in targets[owner]],
+        )
     incoming = {rank: torch.empty(int(n), dtype=torch.uint8) for rank, n in lengths.items()}
     seat.group.swap(
-        [(peer, tensor) for peer in peers for tensor in (*owned, *notes.values())],
-        [(peer, part) for peer in peers for part in seat.slices(total, peer)]
+        [
+            (rank, part)
+            for rank in near
+            if rank != me
+            for owner in charges
+            for part in targets[owner]
+        ]
+        + [(peer, own) for peer in peers for own in notes.values()],
+        [
+            (deputy, part)
+            for deputy, whole in zip(deputies, targets, strict=True)
+            if deputy != me
+            for part in whole
+        ]
         + list(incoming.items()),
     )
-    tally, used = _read_notes(count, list((notes | incoming).values()), seat.device)
-    tally.dense = seat.layout.views(total, used)
-    return tally
+    read = (
+        pair for note in (notes | incoming).values() for pair in _NOTES.decode(note.numpy().data)
+    )
+    return total_of(count, list(read), total, seat.layout, seat.device)
 
 
-def _sum_into(
-    target: Tensor, count: int, parts: list[tuple[Node, Tensor]], kept: set[Node]
-) -> None:
-    """The parts of the `kept` nodes are not written to. `target` may be one of the others."""
-    read_only = {id(part) for node, part in parts if node in kept}
+def total_of(
+    count: int,
+    notes: list[tuple[Node, Note]],
+    flats: list[Tensor],
+    layout: Layout,
+    device: torch.device,
+) -> Tally:
+    """The root, from every node's note and the sum of their dense gradients."""
+    total = fold(count, ((node, note.tally(device)) for node, note in notes), Tally.absorb)
+    total.dense = layout.views(flats, sorted({n for _, note in notes for n in note.dense}))
+    return total
 
-    def add(left: Tensor, right: Tensor) -> Tensor:
-        # Addition commutes to the last bit, so the sum may land in whichever spares a copy.
-        if right is target or id(left) in read_only:
-            left, right = right, left
-        return left + right if id(left) in read_only else left.add_(right)
 
-    if (root := fold(count, parts, add)) is not target:
-        target.copy_(root)
+def _outgoing(parts: list[Parts], takers: Iterable[int], me: int) -> Transfers:
+    return [
+        (taker, tensor)
+        for taker, own in zip(takers, parts, strict=True)
+        if taker != me
+        for node in sorted(own)
+        for tensor in own[node]
+    ]
+
+
+def _await(
+    parts: list[Parts], coming: dict[int, Held], targets: list[list[Tensor]], in_place: int | None
+) -> Transfers:
+    """Make room in `parts` for the nodes that are `coming` of each slice. One of the slice
+    `in_place` is received where its sum belongs."""
+    transfers: Transfers = []
+    for owner, nodes in coming.items():
+        for index, (node, rank) in enumerate(nodes):
+            first = owner == in_place and not index
+            parts[owner][node] = (
+                targets[owner] if first else [*map(torch.empty_like, targets[owner])]
+            )
+            transfers += [(rank, tensor) for tensor in parts[owner][node]]
+    return transfers
+
+
+def _merged(
+    count: int, parts: Parts, add: Callable[[list[Tensor], list[Tensor]], list[Tensor]]
+) -> Parts:
+    forest = Forest(count, add)
+    for node, tensors in parts.items():
+        forest.add(node, tensors)
+    return forest.values
+
+
+def _abroad(seat: Seat, nodes: Held, machines: list[int]) -> Held:
+    """What other machines' deputies for this member's slice will have made of their nodes."""
+    forests: dict[int, Forest[None]] = {
+        m: Forest(nodes[-1][0].stop, lambda *_: None) for m in machines
+    }
+    for node, rank in nodes:
+        if seat.machines[rank] in forests:
+            forests[seat.machines[rank]].add(node, None)
+    return sorted((node, seat.deputy(seat.rank, m)) for m in machines for node in forests[m].values)
 
 
 def _write_notes(mine: dict[Node, Tally]) -> Tensor:
-    notes = [
-        (tuple(node), vars(tally) | {"dense": list(tally.dense), "buffers": vars(tally.buffers)})
-        for node, tally in mine.items()
-    ]
-    return torch.frombuffer(bytearray(codec.dumps(notes)), dtype=torch.uint8)
-
-
-def _read_notes(count: int, notes: list[Tensor], device: torch.device) -> tuple[Tally, list[int]]:
-    """The total without its dense gradients, and the numbers of those that any node has."""
-    tallies, used = [], set()
-    for note in notes:
-        for node, fields in codec.loads(note.numpy().tobytes(), device):
-            used.update(fields.pop("dense"))
-            fields["buffers"] = Change(**fields["buffers"])
-            tallies.append((Node(*node), Tally(**fields)))
-    return fold(count, tallies, Tally.absorb), sorted(used)
+    notes = msgspec.msgpack.encode([(node, Note.of(tally)) for node, tally in mine.items()])
+    return torch.frombuffer(bytearray(notes), dtype=torch.uint8)

@@ -17,6 +17,7 @@ from instep.net.shared import SharedGroup
 from instep.sync.control.messages import Broken, Publish, Regroup, Round, Tensors
 from instep.sync.exchange import Seat, exchange
 from instep.sync.handover import Haul, carry
+from instep.sync.postings import Postings
 from instep.tree import Node
 
 
@@ -51,9 +52,14 @@ class Exchanger(threading.Thread):
         self.generation, self.rank = regroup.generation, regroup.members.index(name)
         self._regroup, self._layout, self._device, self._report = regroup, layout, device, report
         self._shard_sizes = shard_sizes
+        self.postings: Postings | None = None  # For the desk, once the group has formed.
         self._store = Rendezvous(self._publish)
         self._link = LinkGroup(self._post)
         self._orders: SimpleQueue[_Sums | Haul | None] = SimpleQueue()
+
+    @property
+    def alone(self) -> bool:
+        return len(self._regroup.members) == 1
 
     def submit(self, round_: Round, nodes: list[tuple[Node, int]], held: dict[Node, Tally]) -> None:
         self._orders.put((round_, nodes, {n: held[n] for n, rank in nodes if rank == self.rank}))
@@ -92,8 +98,8 @@ class Exchanger(threading.Thread):
         self._report(self, Tensors(self.generation, self.rank, names, pieces=pieces))
 
     def _take_seat(self) -> Seat | None:
-        size = len(self._regroup.members)
-        if size == 1:
+        size, machines = len(self._regroup.members), self._regroup.machines
+        if self.alone:
             return None
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
@@ -102,7 +108,11 @@ class Exchanger(threading.Thread):
             group = CollectiveGroup(self._store, self.rank, size, self._device)
         elif self._regroup.transport == "gloo":
             group = SharedGroup(Group(self._store, self.rank, size), self.rank, size)
-        return Seat(group, self.rank, size, self._layout, self._device)
+        elif 1 < len(set(machines)) < size:
+            group = SharedGroup(self._link, self.rank, size)
+        if isinstance(group, SharedGroup) and group.spare and self._device.type == "cpu":
+            self.postings = Postings(group.spare, self.rank, self._layout)
+        return Seat(group, self.rank, machines, self._layout, self._device)
 
     def _serve(self, seat: Seat | None) -> bool:
         item = self._orders.get()

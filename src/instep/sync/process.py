@@ -20,6 +20,6 @@ def _work(loaded: Loaded, line: Line) -> None:
     replica, hello = loaded.replicate(ShardedReplica if loaded.orders.brief else Replica)
     if isinstance(replica, ShardedReplica):
         hello = replace(hello, facts=replace(hello.facts, shards=replica.sizes))
-    desk = Desk(loaded.orders.name, hello.facts, replica.layout, replica.device, line.send)
+    desk = Desk(loaded.orders.name, hello.facts, replica, line.send)
     line.greet(hello, desk.receive)
     Worker(replica, hello, loaded.batches, loaded.loader, desk, line.send).run()

@@ -4,17 +4,19 @@ The shards follow from the model alone, so they can move between members whole. 
 only the weights of the held shards, and the rest come from their holders afterwards.
 """
 
+import contextlib
 import copy
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from instep.compute import optimizers
+from instep.compute.buffers import same
 from instep.compute.layout import sparse_only
 from instep.compute.optimizers import GRAIN, State, has_elements
 from instep.compute.replica import LossScale, Replica, build_model
@@ -69,7 +71,7 @@ class ShardedReplica(Replica):
                 raise JobError("a sharded optimizer takes sparse gradients only of nn.Embedding")
             tensor.grad = (gradient if span is None else gradient.view(-1)[span]).to(tensor.dtype)
         self._place()
-        with optimizers.standing_in(self.optimizer, self._stand_ins, self._states):
+        with self._watched(), optimizers.standing_in(self.optimizer, self._stand_ins, self._states):
             self.optimizer.step()
         for piece in own:
             piece.tensor.grad = None
@@ -138,7 +140,34 @@ class ShardedReplica(Replica):
             for shard, pieces in enumerate(self.shards)
         }
 
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        """For two things that would depend on who holds which shard."""
+
+        def generators() -> list[Tensor]:
+            on_gpu = [torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else []
+            return [torch.get_rng_state(), *on_gpu]
+
+        def others() -> dict[str, Tensor]:
+            if not optimizers.is_hooked(self.optimizer):
+                return {}
+            tensors = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
+            return {name: t.detach().sum() for name, t in tensors if t not in self._stand_ins}
+
+        drawn, sums = generators(), others()
+        yield
+        if not all(map(torch.equal, drawn, generators())):
+            raise JobError("an optimizer that draws random numbers cannot be sharded")
+        for name in (name for name, value in others().items() if not same(value, sums.get(name))):
+            raise JobError(
+                f"the optimizer's hook changes {name}. With shards it sees only some of the new "
+                "weights, and may change no others"
+            )
+
     def _place(self) -> None:
+        for number, span, tensor in itertools.chain(*self.shards):
+            if span is not None:  # cuDNN moves a recurrent layer's weights.
+                tensor.data = self.layout.parameters[number].data.view(-1)[span]
         if self._waiting:
             groups = {p: group for group in self.optimizer.param_groups for p in group["params"]}
             for shard, states in self._waiting.items():

@@ -52,9 +52,9 @@ class Worker:
                     self._compute(task)
                 case Total():
                     self._apply(task)
-                case Packing(order, exchanger):
+                case Packing():
                     with self._stopwatch("reduce"):
-                        exchanger.hand_over(handover.pack(self._sharded, order, exchanger.rank))
+                        self._desk.pack(task)
                 case m.Forget():
                     self._sharded.reset()
                     self._start_from(Progress(), self._initial)
@@ -171,12 +171,14 @@ class Worker:
     def _export(self, export: m.Export) -> m.Exported:
         model, standing = self._replica.model, self._standing()
         if export.what == "snapshot":
-            taken = self._take_checkpoint()
+            taken = self._take_checkpoint(for_a_member=True)
             return m.Exported(export.request, standing, error=taken.error, pieces=taken.pieces)
         pieces = [weights.model_file(model)] if export.what == "model" else []
         return m.Exported(export.request, standing, weights.digest(model), pieces=pieces)
 
-    def _take_checkpoint(self) -> m.CheckpointTaken:
+    def _take_checkpoint(self, for_a_member: bool = False) -> m.CheckpointTaken:
+        if self._facts.shards and not for_a_member:  # The host has seen that it holds them all.
+            return m.CheckpointTaken(self._progress, pieces=[self._sharded.checkpoint({})])
         try:
             return m.CheckpointTaken(self._progress, pieces=[snapshot.take(self._replica)])
         except codec.UnstorableError as error:

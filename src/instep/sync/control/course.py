@@ -63,6 +63,9 @@ class Course:
             )
         self._moved_at = round_.step
 
+    def abandon_step(self) -> None:
+        self._gathered = 0
+
     def drifted(self) -> None:
         """An alignment found a member whose weights differed."""
         self._align_gap = 1

@@ -16,7 +16,7 @@ from instep.hosting.speeds import Speeds, share_out
 from instep.sync.control.actions import Action, Send
 from instep.sync.control.messages import Deal, Failed, Kind, Recall, Round
 from instep.sync.control.roster import Roster
-from instep.tree import Node
+from instep.tree import Node, pack
 
 _SLACK = 0.1  # Seconds that a micro-batch may run beyond twice its usual time, and not be late.
 _BLIND_SECONDS = 5.0  # The same, while no time is known.
@@ -38,6 +38,8 @@ class Dealer:
         self.round, self.size = round_, size
         self.held: dict[str, set[int]] = defaultdict(set)
         self.preferred: list[tuple[Node, str]] = []  # A first deal, if all its members are there.
+        self.post = roster.can_post  # Until the group changes.
+        self.posted: dict[str, bool] = {}
         self._speeds, self._roster, self._emit = speeds, roster, emit
         self._holders: Counter[int] = Counter()
         self._undealt = set(range(size))
@@ -61,6 +63,10 @@ class Dealer:
     def complete(self) -> bool:
         return self.all_held and not self._unanswered
 
+    @property
+    def busy_since(self) -> dict[str, float]:
+        return {member: self._since[member] for member in self._queues}
+
     def deal(self, now: float) -> float | None:
         """Keep the members busy. Returns when to look again, if no message comes first."""
         if self._undealt:
@@ -73,7 +79,7 @@ class Dealer:
         return self._look_at
 
     def _hand_out(self, members: list[str], now: float) -> None:
-        """Deal what nobody owes or holds, in consecutive runs: those sum to few nodes."""
+        """Deal what nobody owes or holds, in runs that sum to few nodes."""
         if not members:
             return
         if not self._opened and self.preferred and {m for _, m in self.preferred} <= set(members):
@@ -90,10 +96,14 @@ class Dealer:
             shares = share_out(len(self._undealt), self._speeds.costs(members), owed)
         else:
             shares = self._speeds.first_deal(self.size, members)
-        numbers = iter(sorted(self._undealt))
+        if self._opened or self.round.chained:
+            numbers = iter(sorted(self._undealt))
+            runs = {member: list(islice(numbers, share)) for member, share in shares.items()}
+        else:
+            runs = pack(shares, lambda member: self._roster.members[member].profile.machine)
         self._undealt, self._opened = set(), True
-        for member, share in shares.items():
-            self._give(member, list(islice(numbers, share)), now)
+        for member, run in runs.items():
+            self._give(member, run, now)
 
     def _for_a_retry(self, members: list[str]) -> list[str]:
         """Those on a host that has had no try, or else those that have not failed."""
@@ -212,7 +222,7 @@ class Dealer:
         """Move the end of the queue that would be last to finish. `ends` is a heap of them."""
         while ends and len(self._queues[ends[0][1]]) < 2:
             heapq.heappop(ends)
-        if not ends or -ends[0][0] < _MARGIN * costs[helper]:
+        if not ends or -ends[0][0] < _MARGIN * costs[helper] + self._speeds.toll:
             return False
         left, slowest = heapq.heappop(ends)
         even = int(-left / (self._pace(slowest, costs, now) + costs[helper]))
@@ -241,7 +251,7 @@ class Dealer:
         for number in numbers:
             self._owing[number].add(member)
         last_try = any(len(self._failures.get(n, ())) >= TRIES - 1 for n in numbers)
-        self._emit(Send([member], Deal(self.round, numbers, last_try)))
+        self._emit(Send([member], Deal(self.round, numbers, last_try, self.post)))
 
     def _recall(self, member: str, numbers: list[int]) -> None:
         if numbers:

@@ -7,7 +7,7 @@ from any member's `Standing`.
 """
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from instep.events import Log
@@ -25,6 +25,7 @@ from instep.sync.control.watch import EXPORT_TIMEOUTS, Watch
 from instep.tree import Node, cover
 
 _MOST_STRIKES = 5
+_SLOWEST_LINK = 1e6  # Bytes a second. What takes longer is latency, which no deal changes.
 _REMEMBERED_RATES = 1024
 
 
@@ -61,6 +62,7 @@ class Driver:
         self._last_nodes: list[tuple[Node, str]] = []
         self._rates: dict[int, tuple[str, float]] = {}  # By step, with who said so.
         self._unreduced: set[str] = set()
+        self._closed_at, self._gradient_bytes = now, setup.facts.gradient_bytes
         self.orphaned = False  # No member has the state. This driver can do no more.
         self.deadline: float | None = None  # When to `advance` again: someone would be late.
 
@@ -109,6 +111,7 @@ class Driver:
             case m.Failed() if dealer and message.round == dealer.round:
                 dealer.failed(member, message)
             case m.Recalled() if dealer and message.round == dealer.round:
+                dealer.posted[member] = message.posted
                 dealer.recalled(member)
             case m.Broken(generation=roster.generation):
                 roster.broken(member, message)
@@ -126,10 +129,16 @@ class Driver:
     def advance(self, now: float) -> None:
         """Take the run as far as what is known allows."""
         self.deadline = None
-        if self._nodes is not None and not self._unreduced:
+        if self._nodes is None and self._dealer is not None and self._dealer.complete:
+            self._close(self._dealer, now)
+        elif self._nodes is not None and not self._unreduced:
             self._commit(now)
-        if self._nodes is None and self._course.between_steps:
-            self._let_in_and_out()
+        if self.placement is not None:
+            self._let_out(self.placement)
+        # With shards, one who comes may have stale weights, and must not get work at once.
+        closed = self._nodes is not None or (self.placement and self._dealer)
+        if self._arriving and self._course.between_steps and not closed:
+            self._admit()
         if self._open_round is None:
             self._between_rounds(now)
         if self._dealer is not None:
@@ -141,12 +150,13 @@ class Driver:
     def _open_round(self) -> m.Round | None:
         return self._dealer.round if self._dealer else self._handover
 
-    def _let_in_and_out(self) -> None:
-        if self.placement is not None and self.placement.awaited:
-            self._dealer = None  # Whoever leaves cannot wait for the step's end.
-        # With shards, one who comes may have stale weights, and must not be dealt work at once.
-        if self._arriving and not (self.placement and self._dealer):
-            self._admit()
+    def _let_out(self, placement: Placement) -> None:
+        if released := placement.release():
+            self._emit(Send(released, m.Released()))
+        if placement.awaited and self._nodes is None:  # Whoever leaves cannot wait for the step.
+            placement.busy_since = self._dealer.busy_since if self._dealer else {}
+            self._course.abandon_step()
+            self._dealer = None
 
     def _between_rounds(self, now: float) -> None:
         if self._course.awaits_result:
@@ -196,26 +206,38 @@ class Driver:
         if self._nodes is not None and self._watch.engine_hangs(now):
             self.roster.take_detour("does not get through between the machines")
             self._regroup()
+            self._close(dealer, now)
         if dealer.round.kind is m.Kind.PREDICT:
             self._emit(End())
             return
-        if self._nodes is None and dealer.complete:
-            self._reduce(dealer)
         self.deadline = self._watch.await_closing(now)
 
-    def _reduce(self, dealer: Dealer) -> None:
+    def _close(self, dealer: Dealer, now: float) -> None:
+        """Every micro-batch is held. Have the sums exchanged, unless all are posted."""
+        if dealer.round.kind is m.Kind.PREDICT:
+            return
         self._nodes, self._unreduced = cover(dealer.size, dealer.held), set(self.roster.members)
-        nodes = None
+        nodes, self._closed_at = None, now
         if self._nodes != self._last_nodes:
             ranks = {name: rank for rank, name in enumerate(self.roster.members)}
             nodes, self._last_nodes = [(n, ranks[name]) for n, name in self._nodes], self._nodes
-        self._emit(Send(self.roster.names, m.Reduce(dealer.round, nodes)))
+        if dealer.post and all(dealer.posted[name] for _, name in self._nodes):
+            self._commit(now, True, nodes)
+        else:
+            self._emit(Send(self.roster.names, m.Reduce(dealer.round, nodes)))
 
-    def _commit(self, now: float) -> None:
+    def _commit(
+        self, now: float, posted: bool = False, nodes: list[tuple[Node, int]] | None = None
+    ) -> None:
         round_ = self._open_round
         assert round_ is not None and self._nodes is not None
         self._lineage = self._term if round_.ends_step else self._lineage
-        self._emit(Send(self.roster.names, m.Commit(round_, self._lineage)))
+        self._emit(Send(self.roster.names, m.Commit(round_, self._lineage, posted, nodes)))
+        if round_.ends_step:
+            # The busiest member has sent its nodes, and then as much again as one of them.
+            parts = 1 + max(Counter(name for _, name in self._nodes).values())
+            toll = min((now - self._closed_at) / parts, self._gradient_bytes / _SLOWEST_LINK)
+            self._speeds[round_.kind].observe_toll(toll)
         self.roster.committed()
         self._course.committed(round_)
         self._embedded = self._nodes if round_.kind is m.Kind.EMBED else self._embedded
@@ -223,13 +245,18 @@ class Driver:
         self._watch.closed(now)
         if self.placement is not None:
             self.placement.stale |= round_.ends_step
-            if self._handover and (released := self.placement.committed()):
-                self._emit(Send(released, m.Released()))
+            if self._handover is not None:
+                self.placement.committed(round_)
         self._dealer = self._nodes = self._handover = None
 
     def _finish(self, now: float) -> None:
         if not self.journal.settled:
             return
+        if self.placement is not None and not self.placement.over:
+            if not self._watch.has_waited(EXPORT_TIMEOUTS, now):
+                self.deadline = self._watch.await_closing(now)
+                return
+            self.placement.give_up_collecting()
         if self._course.task != "train":
             self._emit(End())
         elif outcome := self._keeper.outcome(self.progress, now):
@@ -263,6 +290,8 @@ class Driver:
         """An exchange under way is given up. The members keep their sums for the next one."""
         self.roster.regroup()
         self._watch.reopened()
+        if self._dealer is not None:
+            self._dealer.post = False
         self._nodes, self._last_nodes, self._handover = None, [], None
 
     def _waits_for_laggards(self, now: float) -> bool:
@@ -286,6 +315,7 @@ class Driver:
             if not dealer.round.chained:
                 self._open(dealer.round.kind)
                 return
+        dealer.posted[member] = message.posted
         dealer.done(member, message.number, now)
         while dealer.suspects:
             name, error = dealer.suspects.popitem()
@@ -312,6 +342,8 @@ class Driver:
     def _applied(self, member: str, message: m.Applied, now: float) -> None:
         self.roster.members[member].backlog -= 1
         self._watch.progressed(member)
+        if self.placement is not None:
+            self.placement.applied(member, message.round)
         if self._dealer is not None:
             self._dealer.began(member, now)
         if self.journal.applied(member, message):

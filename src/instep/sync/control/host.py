@@ -197,7 +197,7 @@ class Host:
         """A machine that shuts down signals every process, and one must yet give the checkpoint."""
         residents = self._household.residents
         staying = residents.keys() - self._leaving - {member}
-        if not any(residents[name].current for name in staying):
+        if self._stopping or not any(residents[name].current for name in staying):
             self._stop()
         elif self._setup.replicas is None:
             self._let_go([member])
@@ -209,13 +209,14 @@ class Host:
         """Leave. Shards are first handed to the other hosts, and gathered for a checkpoint."""
         residents = self._household.residents
         members = [name for name, r in residents.items() if r.serving and r.current]
+        if self._stopping:
+            return
         if self._setup.replicas is None or not members:
             self._leave(a.End())
             return
         self._stopping, self._leaving = True, set(members)
-        collector = min(members, key=lambda name: residents[name].backlog)
         for name in members:
-            self._to_driver(name, m.Want(name == collector and bool(self.saver.saving), True))
+            self._to_driver(name, m.Want(checkpoint=bool(self.saver.saving), leaving=True))
 
     def _let_go(self, members: list[str]) -> None:
         self._leaving -= set(members)
@@ -385,6 +386,13 @@ class Host:
 
     def _part(self, end: a.End, over: m.Over | None) -> Parting:
         self._parting = Parting(
-            end, over, self._household, self.saver, self.membership, self._emit, self._now
+            end,
+            over,
+            self._household,
+            self.saver,
+            self.membership,
+            self._emit,
+            len(self._setup.facts.shards),
+            self._now,
         )
         return self._parting

@@ -25,7 +25,6 @@ class Resident:
     awaiting: bool = False  # A state.
     backlog: int = 0
     recovered: bool = False
-    collects: bool = False  # It has been told to gather a checkpoint from shards.
     results: deque[m.Applied] = field(default_factory=deque)  # That are not yet in the ledger.
 
 
@@ -34,7 +33,6 @@ class Household:
         self._timeout, self._emit = timeout, emit
         self.residents: dict[str, Resident] = {}
         self.group_size = 0  # Of the last generation.
-        self._ranks: list[str] = []
         self._stuck: dict[str, float] = {}  # When each is given up.
         self._pinged: dict[str, float] = {}
 
@@ -107,9 +105,6 @@ class Household:
                     resident.awaiting = True
                 case m.Regroup():
                     self.group_size, resident.current = len(message.members), not resident.awaiting
-                    self._ranks = message.members
-                case m.Handover(collectors=collectors):
-                    resident.collects |= any(self._ranks[rank] == name for rank in collectors)
                 case m.Forget():
                     resident.recovered = False
                 case m.Ping():

@@ -2,7 +2,8 @@
 
 Work comes in *rounds*. In a round the driver deals micro-batches (`Deal`), hears of each (`Done`),
 has the members exchange their sums (`Reduce`, `Reduced`), and once all hold the total lets them use
-it (`Commit`, `Applied`). A step is one round, or more for a `BatchLoss`. Each attempt at a round
+it (`Commit`, `Applied`). Sums that are *posted* in shared memory need no exchange. A step is one
+round, or more for a `BatchLoss`. Each attempt at a round
 has a new number and every membership a new generation; messages about an older one are dropped.
 
 A worker speaks only to its host, which relays to and from the driver. Between two drivers it is
@@ -119,6 +120,7 @@ class Done(Message, frozen=True):
     seconds: float
     kept: bool = True  # A micro-batch that was recalled meanwhile is only a measure of speed.
     moved_buffer: str | None = None  # One that the round should have been chained for.
+    posted: bool = False
 
 
 class Predicted(Parcel, frozen=True):
@@ -137,6 +139,7 @@ class Recalled(Message, frozen=True):
     """From here on, no recalled micro-batch enters the member's sums."""
 
     round: Round
+    posted: bool = False
 
 
 class Reduced(Message, frozen=True):
@@ -171,7 +174,7 @@ class Gone(Message, frozen=True):
 
 
 class Want(Message, frozen=True):
-    """Said by the host for a worker that is to gather a checkpoint, or to give up its shards."""
+    """Said by the host for a checkpoint, or for a worker that is to give up its shards."""
 
     checkpoint: bool
     leaving: bool = False
@@ -219,6 +222,7 @@ class Regroup(Message, frozen=True):
     generation: int
     members: list[str]  # By rank.
     transport: Transport
+    machines: list[int]  # The same for those that share one.
 
 
 class AwaitState(Message, frozen=True):
@@ -240,6 +244,7 @@ class Deal(Message, frozen=True):
     round: Round
     numbers: list[int]
     last_try: bool = False
+    post: bool = False  # The sums, whenever no work is left. See `postings.py`.
 
 
 class Recall(Message, frozen=True):
@@ -249,13 +254,15 @@ class Recall(Message, frozen=True):
 
 class Reduce(Message, frozen=True):
     round: Round
-    # Each with the rank that holds it. None repeats those of the generation's last `Reduce`.
+    # Each with the rank that holds it. None repeats the generation's last.
     nodes: list[tuple[Node, int]] | None
 
 
 class Commit(Message, frozen=True):
     round: Round
     lineage: str
+    posted: bool = False  # Then there was no `Reduce`, and these are its `nodes`.
+    nodes: list[tuple[Node, int]] | None = None
 
 
 class Export(Message, frozen=True):

@@ -12,7 +12,6 @@ from instep.sync.control.messages import Over
 from instep.sync.control.saver import Saver
 
 _STANDING_SECONDS = 7.0  # For a worker to come out of its micro-batch.
-_GATHERING_SECONDS = 120.0
 
 
 class Parting:
@@ -24,8 +23,10 @@ class Parting:
         saver: Saver,
         membership: Membership,
         emit: Callable[[Action], None],
+        shards: int,
         now: float,
     ) -> None:
+        self._shards = shards
         self._end, self._over, self._emit, self._since = end, over, emit, now
         self._household, self._saver, self._membership = household, saver, membership
         self._donor: str | None = None
@@ -52,13 +53,13 @@ class Parting:
         if saver.saving is None or isinstance(self._end.error, TaintedError):
             return True
         able = {name: resident for name, resident in residents.items() if resident.current}
-        if saver.gather is not None:  # No more can be gathered. One may be on its way.
-            self.deadline = self._since + _GATHERING_SECONDS
-            return now >= self.deadline or all(r.standing or not r.collects for r in able.values())
-        marks = {n: r.standing.progress.mark for n, r in able.items() if r.standing is not None}
-        if not marks:
+        standings = {n: r.standing for n, r in able.items() if r.standing is not None}
+        marks = {n: s.progress.mark for n, s in standings.items() if len(s.shards) == self._shards}
+        if not standings:
             self.deadline = self._since + _STANDING_SECONDS
             return not able or now >= self.deadline
+        if not marks:  # No more can be gathered from shards.
+            return True
         furthest = max(marks, key=marks.__getitem__)
         if self._donor not in residents and marks[furthest] > saver.saved:
             self._donor = furthest

@@ -12,6 +12,7 @@ from instep.sync.control.messages import Broken, Profile, Regroup, Transport
 _MOST_BREAKS = 5  # Of groups in a row, with no member lost to explain them.
 _BACKLOG_BYTES = 256 * 2**20  # Of totals that a member has yet to apply.
 _BACKLOG_ROUNDS = (4, 1024)
+_FEW, _MOST_READ = 4, 32 * 2**20  # Members, and bytes.
 
 
 @dataclass
@@ -31,7 +32,9 @@ class Roster:
         self._numbers, self._emit = numbers, emit
         least, most = _BACKLOG_ROUNDS
         self._most_backlog = min(max(_BACKLOG_BYTES // max(gradient_bytes, 1), least), most)
-        self._breaks = 0
+        self._breaks, self._gradient_bytes = 0, gradient_bytes
+        self._in_one_memory = False
+        self._proven = False  # Whether this generation's group is known to have formed.
         self.generation = -1
         self.transport: Transport = "gloo"
         self.spans_machines = False
@@ -40,6 +43,13 @@ class Roster:
     @property
     def names(self) -> list[str]:
         return list(self.members)
+
+    @property
+    def can_post(self) -> bool:
+        """Each member then reads every sum whole, which pays only if they are few or small."""
+        size = len(self.members)
+        cheap = size <= _FEW or size * self._gradient_bytes <= _MOST_READ
+        return self._proven and cheap and self._in_one_memory
 
     def laggards(self) -> list[str]:
         """Those that the run must wait for, to bound their memory."""
@@ -82,15 +92,19 @@ class Roster:
     def regroup(self) -> None:
         profiles = [member.profile for member in self.members.values()]
         gpus = {profile.gpu for profile in profiles}
-        self.spans_machines = len({profile.machine for profile in profiles}) > 1
+        numbers = {name: n for n, name in enumerate(dict.fromkeys(p.machine for p in profiles))}
+        self.spans_machines, self._proven = len(numbers) > 1, False
         if self.detour or (self.spans_machines and not all(p.trusting for p in profiles)):
             self.transport = "link"
         else:  # NCCL wants a GPU for each member.
             self.transport = "nccl" if None not in gpus and len(gpus) == len(profiles) else "gloo"
+        machines = [numbers[profile.machine] for profile in profiles]
+        together = not self.spans_machines and gpus == {None} and self.transport != "link"
+        self._in_one_memory = together or len(profiles) == 1
         self.generation = next(self._numbers)
-        self._emit(Send(self.names, Regroup(self.generation, self.names, self.transport)))
+        self._emit(Send(self.names, Regroup(self.generation, self.names, self.transport, machines)))
 
     def committed(self) -> None:
-        self._breaks = 0
+        self._breaks, self._proven = 0, True
         for member in self.members.values():
             member.backlog += 1

@@ -29,7 +29,7 @@ class Saver:
         gather: Callable[[str], None] | None = None,
     ) -> None:
         """With a sharded optimizer only the driver can have a worker `gather` one."""
-        self.gather = gather
+        self._gather = gather
         self._household, self._ledger, self._emit = household, ledger, emit
         self.saving: Saving | None = None
         self.saved = ledger.mark
@@ -45,15 +45,12 @@ class Saver:
         by_step = saving.every is not None and step % saving.every == 0
         self._overdue |= by_step or now - self._asked_at >= saving.seconds
         if self._overdue and (able := [name for name in members if residents[name].current]):
-            self.ask(min(able, key=lambda name: residents[name].backlog))
-            self._asked_at = now
+            self._asked_at, self._overdue = now, False
+            (self._gather or self.ask)(min(able, key=lambda name: residents[name].backlog))
 
     def ask(self, member: str) -> None:
         self._asked, self._overdue = member, False
-        if self.gather is None:
-            self._emit(Send([member], TakeCheckpoint()))
-        else:
-            self.gather(member)
+        self._emit(Send([member], TakeCheckpoint()))
 
     def awaits(self, member: str | None) -> bool:
         return member is not None and member == self._asked

@@ -1,0 +1,110 @@
+"""A round's end without an exchange, for members that all share memory.
+
+A member that runs out of work *posts* its sums in a file that the others have mapped, before it
+says so. That file outlives it. So once every holder has posted, each member as good as has the
+total, and the driver commits at once. Each then finishes the tree by itself.
+
+A file begins with three numbers: how many rounds its member has read, and where its index lies. No
+member posts again until all have read the round before.
+"""
+
+import itertools
+import time
+from collections.abc import Mapping
+
+import msgspec
+import torch
+from torch import Tensor
+
+from instep.compute.layout import Layout
+from instep.compute.tally import Tally
+from instep.net.shared import Board
+from instep.state.notes import Note
+from instep.sync.exchange import Adder, Held, total_of
+from instep.tree import Node, fold
+
+_HEAD = 4096  # Bytes.
+_PATIENCE = 0.05  # Seconds for the others to read. After that the round takes the usual exchange.
+_INDEX = msgspec.msgpack.Decoder(list[tuple[Node, int, Note]])  # Each with its slot.
+_CPU = torch.device("cpu")
+
+
+class Postings:
+    def __init__(self, boards: Mapping[int, Board], rank: int, layout: Layout) -> None:
+        self._boards, self._rank, self._layout = boards, rank, layout
+        self._heads = {
+            r: board.span(0, 24).view(torch.int64).numpy() for r, board in boards.items()
+        }
+        self._vectors = layout.vectors
+        sizes = [-(-size * dtype.itemsize // 64) * 64 for dtype, size in self._vectors]
+        *self._offsets, self._slot_bytes = itertools.accumulate(sizes, initial=0)
+        self._views: dict[tuple[int, int], list[Tensor]] = {}
+        self.forget()
+
+    def forget(self) -> None:
+        """A new round begins."""
+        self._posted: dict[Node, tuple[int, Note, list[Tensor]]] = {}
+
+    def post(self, sums: Mapping[Node, Tally], gradients: bool) -> bool:
+        """Returns whether the others can now read these, and only these."""
+        board, head = self._boards[self._rank], self._heads[self._rank]
+        self._posted = {node: entry for node, entry in self._posted.items() if node in sums}
+        taken = {slot for slot, _, _ in self._posted.values()}
+        free = (slot for slot in itertools.count() if slot not in taken)
+        new = {node: next(free) for node in sums if node not in self._posted}
+        end = _HEAD + gradients * self._slot_bytes * (1 + max([-1, *taken, *new.values()]))
+        if end > board.size or not self._all_have_read():
+            return False
+        for node, slot in new.items():
+            flats = self._layout.flatten(sums[node].dense, _CPU) if gradients else []
+            for flat, place in zip(
+                flats, self._slot(self._rank, slot) if flats else (), strict=True
+            ):
+                place.copy_(flat)
+            self._posted[node] = slot, Note.of(sums[node]), flats
+        index = msgspec.msgpack.encode(
+            [(n, slot, note) for n, (slot, note, _) in self._posted.items()]
+        )
+        if end + len(index) > board.size:
+            return False
+        board.write(end, index)
+        head[1:] = end, len(index)
+        return True
+
+    def total(self, nodes: Held, gradients: bool) -> Tally:
+        """Of a round that is committed. This member's own sums are used up."""
+        indexes = {rank: self._index(rank) for rank in {rank for _, rank in nodes}}
+        count, flats = nodes[-1][0].stop, []
+        if gradients:
+            own = {node: self._posted[node][2] for node, rank in nodes if rank == self._rank}
+            others = {n: self._slot(rank, indexes[rank][n][0]) for n, rank in nodes if n not in own}
+            flats = fold(count, (own | others).items(), Adder(itertools.chain(*others.values())))
+            if len(nodes) == 1 and others:
+                flats = [flat.clone() for flat in flats]
+        total = total_of(
+            count, [(n, indexes[r][n][1]) for n, r in nodes], flats, self._layout, _CPU
+        )
+        self._heads[self._rank][0] += 1
+        self.forget()
+        return total
+
+    def _index(self, rank: int) -> dict[Node, tuple[int, Note]]:
+        entries = _INDEX.decode(self._boards[rank].read(*self._heads[rank][1:]))
+        return {node: (slot, note) for node, slot, note in entries}
+
+    def _all_have_read(self) -> bool:
+        rounds, deadline = self._heads[self._rank][0], time.monotonic() + _PATIENCE
+        while any(head[0] < rounds for head in self._heads.values()):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(1e-4)
+        return True
+
+    def _slot(self, rank: int, slot: int) -> list[Tensor]:
+        if (rank, slot) not in self._views:
+            whole = self._boards[rank].span(_HEAD + slot * self._slot_bytes, self._slot_bytes)
+            self._views[rank, slot] = [
+                whole[offset : offset + size * dtype.itemsize].view(dtype)
+                for offset, (dtype, size) in zip(self._offsets, self._vectors, strict=True)
+            ]
+        return self._views[rank, slot]
