@@ -2,12 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test horovod lint benchmarks
+.PHONY: demo test horovod gpu lint benchmarks
 
 demo: .venv/demo-ready
 	$(BIN)/instep train digits --workers 3
 
 test: .venv/dev-ready
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 horovod: .venv/horovod-ready
@@ -20,21 +21,13 @@ lint: .venv/dev-ready
 	$(BIN)/lint-imports
 
 benchmarks: .venv/dev-ready benchmarks/.peers benchmarks/.hivemind
-	$(BIN)/python benchmarks/exactness.py
-	$(BIN)/python benchmarks/recipes.py
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/scaling.py
-	$(BIN)/python benchmarks/faults.py
-	$(BIN)/python benchmarks/soak.py
-	$(BIN)/python benchmarks/server_speed.py
-	$(BIN)/python benchmarks/server_accuracy.py
-	$(BIN)/python benchmarks/server_tables.py
-	$(BIN)/python benchmarks/clip_quality.py
-	$(BIN)/python benchmarks/clip_memory.py
-	$(BIN)/python benchmarks/clip_speed.py
-	$(BIN)/python benchmarks/swarm_speed.py
-	$(BIN)/python benchmarks/swarm_churn.py
-	$(BIN)/python benchmarks/swarm_bandwidth.py
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt matplotlib
+	$(BIN)/python benchmarks/all.py
+
+gpu: .venv/dev-ready
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no GPU')"
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python benchmarks/speed.py reference wide convolutional transformer one
 
 benchmarks/.peers: benchmarks/requirements.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $@ --requirement $<

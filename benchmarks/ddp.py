@@ -1,57 +1,53 @@
 """A workload on DistributedDataParallel, tuned: one all-reduce per step, overlapped with the last
-backward pass, and gradients that are views of its buckets. Rank 0 prints when each step ended.
+backward pass, gradients that are views of its buckets, and no broadcast of buffers. It indexes the
+tensors once per micro-batch, as instep does. Each rank logs its steps in FOLDER/RANK.
 
-Usage: ddp.py WORKLOAD STEPS FETCH STORE_FILE, with RANK and WORLD_SIZE set. FETCH is `samples` for
-an ordinary DataLoader, or `batches` to index the tensors once per batch, as instep does.
+Usage: ddp.py WORKLOAD STEPS FOLDER [alone], with RANK and WORLD_SIZE set. With `alone`, each rank
+is a plain loop over its share of the work, and sends nothing.
 """
 
 import contextlib
-import itertools
-import json
 import os
 import sys
-import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import workloads
+from peer_loop import StepLog, own_batches
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 
-def main(workload: str, steps: int, fetch: str, store: str) -> None:
+def main(workload: str, steps: int, folder: str, alone: str = "") -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
     job = workloads.job(workload, steps)
     torch.manual_seed(job.seed)
-    model = DistributedDataParallel(job.model(), gradient_as_bucket_view=True)
-    optimizer = job.optimizer(model)
-    sampler = DistributedSampler(job.data)
-    if fetch == "samples":
-        loader = DataLoader(job.data, job.micro_batch_size, sampler=sampler)
-    else:
-        indices = BatchSampler(sampler, job.micro_batch_size, drop_last=False)
-        loader = DataLoader(job.data, batch_size=None, sampler=indices)
-
-    def all_batches():
-        for epoch in itertools.count():
-            sampler.set_epoch(epoch)
-            yield from loader
-
-    batches, ends = all_batches(), []
-    per_rank = job.batch_size // job.micro_batch_size // size
-    for _ in range(steps):
-        for number in range(per_rank):
-            with contextlib.nullcontext() if number == per_rank - 1 else model.no_sync():
-                (job.loss(model, next(batches)) / per_rank).backward()
+    model = job.model().to(device)
+    optimizer, held_back = job.optimizer(model), contextlib.nullcontext
+    if not alone:
+        backend = "nccl" if gpus >= size else "gloo"
+        dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
+        model = DistributedDataParallel(
+            model, gradient_as_bucket_view=True, forward_sync_buffers=False
+        )
+        held_back = model.no_sync
+    shares, log = own_batches(job, rank, size), StepLog(Path(folder, str(rank)))
+    for step in range(1, steps + 1):
+        batches = next(shares)
+        for batch in batches:
+            with contextlib.nullcontext() if batch is batches[-1] else held_back():
+                (job.loss(model, [t.to(device) for t in batch]) / len(batches)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        ends.append(time.time())
-    if rank == 0:
-        print(json.dumps(ends))
-    dist.destroy_process_group()
+        if gpus:
+            torch.cuda.synchronize(device)
+        log.write(step, size)
+    if not alone:
+        dist.barrier()
+    os._exit(0)  # Gloo's threads can hang while they are torn down.
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3], sys.argv[4])
+    main(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])

@@ -1,27 +1,27 @@
-"""Steps a second under each engine, beside a hand-written script on it, in alternating runs.
+"""Steps a second under each engine, beside a hand-written script on it, in turns.
 
-Usage: python benchmarks/engines_speed.py [ENGINE]... [--runs N]. Horovod is left out unless it is
-installed, and horovodrun listens on every interface.
+Usage: python benchmarks/engines_speed.py [ENGINE]... [--launches N]. Horovod is left out unless it
+is installed, and horovodrun listens on every interface.
 """
 
 import argparse
+import functools
 import importlib.util
-import json
 import statistics
 import sys
-import tempfile
 from pathlib import Path
 
-from figures import head, rate, ratios, row, spread, verdict
-from launching import HERE, output_of, start_ranks, step_ends_of_instep
+from figures import head, ratios, row, spread, verdict
+from launching import HERE, ends_in, start_instep, start_ranks
+from turns import ENDLESS, PATIENT, Running, race
 
-STEPS, WARM_UP, TARGET = 50, 10, 0.95
+TARGET = 0.95
 ENGINES = ["ddp", "fsdp", "deepspeed1", "deepspeed2", "deepspeed3"]
 ENGINES += ["horovod"] * bool(importlib.util.find_spec("horovod"))
 
 
-def by_hand(engine: str, folder: Path) -> list[float]:
-    command = [sys.executable, str(HERE / "peer_engines.py"), engine, str(STEPS), f"{folder}/store"]
+def by_hand(engine: str, folder: Path) -> Running:
+    command = [sys.executable, str(HERE / "peer_engines.py"), engine, str(folder)]
     if engine == "horovod":
         command = [
             str(Path(sys.executable).with_name("horovodrun")),
@@ -30,21 +30,20 @@ def by_hand(engine: str, folder: Path) -> list[float]:
             "2",
             *command,
         ]
-    outputs = [output_of(rank) for rank in start_ranks(command, 1 if engine == "horovod" else 2)]
-    return json.loads(outputs[0].partition("ends ")[2].splitlines()[0])
+    return Running(
+        start_ranks(command, 1 if engine == "horovod" else 2), lambda: [ends_in(folder / "0")]
+    )
 
 
-def by_instep(engine: str, folder: Path) -> list[float]:
+def by_instep(engine: str, folder: Path) -> Running:
     options = ["--strategy", engine.rstrip("123"), *(["--zero", engine[-1]] * engine[-1].isdigit())]
-    return step_ends_of_instep("reference", STEPS, 2, folder, *options)
+    process = start_instep("reference", ENDLESS, 2, folder, *options, *PATIENT)
+    return Running([process], lambda: [ends_in(folder)])
 
 
-def measure(engine: str, runs: int) -> bool:
-    ours, theirs = [], []
-    for run in range(runs):
-        for system, rates in [(by_instep, ours), (by_hand, theirs)][:: (-1) ** run]:
-            with tempfile.TemporaryDirectory() as folder:
-                rates.append(rate(system(engine, Path(folder)), WARM_UP))
+def measure(engine: str, launches: int) -> bool:
+    starts = {start.__name__: functools.partial(start, engine) for start in (by_instep, by_hand)}
+    ours, theirs = race(starts, launches, turns=6, seconds=1.5).values()
     paired = ratios(ours, theirs)
     row(engine, spread(ours, ".1f"), spread(theirs, ".1f"), spread(paired, ".2f"))
     return statistics.median(paired) >= TARGET
@@ -53,7 +52,7 @@ def measure(engine: str, runs: int) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=ENGINES)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--launches", type=int, default=2)
     arguments = parser.parse_args()
     head("Engine", "instep", "By hand", f"Ratio (target {TARGET})")
-    verdict(measure(engine, arguments.runs) for engine in arguments.engines)
+    verdict(measure(engine, arguments.launches) for engine in arguments.engines)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from instep.launch.machine import worker_environment
@@ -39,22 +40,40 @@ def step_ends_of_instep(
     workload: str, steps: int, workers: int, folder: Path, *options: str
 ) -> list[float]:
     output_of(start_instep(workload, steps, workers, folder, *options))
-    return [record["time"] for record in records_in(folder)]
+    return ends_in(folder)
+
+
+def ddp_command(workload: str, steps: int, folder: Path, alone: bool = False) -> list[str]:
+    return [
+        sys.executable,
+        str(HERE / "ddp.py"),
+        workload,
+        str(steps),
+        str(folder),
+        *["alone"] * alone,
+    ]
 
 
 def step_ends_of_ddp(
-    workload: str, steps: int, workers: int, folder: Path, fetch: str
+    workload: str, steps: int, workers: int, folder: Path, alone: bool = False
 ) -> list[float]:
-    command = [sys.executable, str(HERE / "ddp.py"), workload, str(steps), fetch]
-    outputs = [output_of(rank) for rank in start_ranks([*command, str(folder / "store")], workers)]
-    return json.loads(outputs[0].splitlines()[-1])
+    for rank in start_ranks(ddp_command(workload, steps, folder, alone), workers):
+        output_of(rank)
+    return ends_in(folder / "0")
 
 
-def start_ranks(command: list[str], count: int) -> list[subprocess.Popen[str]]:
+def ends_in(out: Path, workers: int = 0) -> list[float]:
+    """When each step ended that had at least so many workers."""
+    return [record["time"] for record in records_in(out) if record["workers"] >= workers]
+
+
+def start_ranks(
+    command: list[str], count: int, prefix: Callable[[int], list[str]] = lambda rank: []
+) -> list[subprocess.Popen[str]]:
     environment = os.environ | worker_environment(threads=1)  # The allocator's tuning, too.
     return [
         subprocess.Popen(
-            command,
+            [*prefix(rank), *command],
             env=environment | {"RANK": str(rank), "WORLD_SIZE": str(count)},
             stdout=subprocess.PIPE,
             text=True,

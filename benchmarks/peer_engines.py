@@ -1,20 +1,21 @@
-"""The reference workload as a hand-written script for each engine. Rank 0 prints when each step
-ended. It indexes the tensors once per batch, as instep does.
+"""The reference workload as a hand-written script for each engine. It runs until it is ended, and
+each rank logs its steps in FOLDER/RANK. It indexes the tensors once per batch, as instep does.
 
-Usage: peer_engines.py ENGINE STEPS STORE_FILE, with RANK and WORLD_SIZE set, or under horovodrun.
+Usage: peer_engines.py ENGINE FOLDER, with RANK and WORLD_SIZE set, or under horovodrun.
 """
 
 import contextlib
-import json
+import itertools
 import os
 import sys
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import workloads
+from peer_loop import StepLog, own_batches
 
 import instep
 
@@ -89,34 +90,24 @@ def horovod(job: instep.Job, model: torch.nn.Module, passes: int) -> Step:
     return step
 
 
-def own_batches(job: instep.Job, rank: int, size: int) -> Iterator[list]:
-    while True:
-        for indices in torch.randperm(len(job.data)).view(-1, size, job.batch_size // size)[
-            :, rank
-        ]:
-            yield [job.data[part] for part in indices.split(job.micro_batch_size)]
-
-
-def main(engine: str, steps: int, store: str) -> None:
+def main(engine: str, folder: str) -> None:
     rank = int(os.environ.get("HOROVOD_RANK") or os.environ["RANK"])
     size = int(os.environ.get("HOROVOD_SIZE") or os.environ["WORLD_SIZE"])
     if engine != "horovod":
         os.environ["LOCAL_RANK"] = str(rank)
-        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
-    job = workloads.reference(steps)
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    job = workloads.reference(steps=1)
     torch.manual_seed(job.seed)
     arguments = job, job.model(), job.batch_size // job.micro_batch_size // size
     if engine.startswith("deepspeed"):
         step = zero(*arguments, stage=int(engine[-1]))
     else:
         step = {"ddp": ddp, "fsdp": fsdp, "horovod": horovod}[engine](*arguments)
-    batches, ends = own_batches(job, rank, size), []
-    for _ in range(steps):
+    batches, log = own_batches(job, rank, size), StepLog(Path(folder, str(rank)))
+    for number in itertools.count(1):
         step(next(batches))
-        ends.append(time.time())
-    if rank == 0:
-        print(f"ends {json.dumps(ends)}", flush=True)
+        log.write(number, size)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3])
+    main(sys.argv[1], sys.argv[2])

@@ -20,6 +20,15 @@ def endless_micro_batches(
         yield from loader
 
 
+def own_batches(job: instep.Job, rank: int, size: int) -> Iterator[list]:
+    """A rank's micro-batches of each step."""
+    while True:
+        for indices in torch.randperm(len(job.data)).view(-1, size, job.batch_size // size)[
+            :, rank
+        ]:
+            yield [job.data[part] for part in indices.split(job.micro_batch_size)]
+
+
 class StepLog:
     """The keys of instep's `metrics.jsonl` that a pause is measured from."""
 

@@ -1,59 +1,99 @@
-"""Samples per second of instep beside DDP, in alternating runs.
+"""Steps a second of instep beside DDP and beside compute alone, in turns.
 
-Usage: python benchmarks/speed.py [reference] [uneven] [--runs N]
+Usage: python benchmarks/speed.py [WORKLOAD]... [--launches N] [--plot FILE].
+`two-hosts` needs root.
 """
 
 import argparse
+import contextlib
 import functools
 import statistics
-import tempfile
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from launching import step_ends_of_ddp, step_ends_of_instep
+from figures import head, plot_ratios, ratios, row, spread, verdict
+from hosts import wait_for
+from launching import HERE, INSTEP, ddp_command, ends_in, start_instep, start_ranks
+from turns import ENDLESS, PATIENT, Running, race
+from wire import ADDRESSES, Wire, wire
 
 
 class Workload(NamedTuple):
+    title: str
+    job: str
     workers: int
-    batch_size: int
-    steps: int
-    warm_up: int  # Steps that are not timed.
     target: float
+    beside: str = "DDP"
+    seconds: float = 1.5  # Of a turn.
+    megabits: int | None = None  # Then each worker is a host.
 
 
+ALONE = "compute alone"
 WORKLOADS = {
-    "reference": Workload(workers=2, batch_size=1024, steps=120, warm_up=20, target=0.9),
-    "uneven": Workload(workers=4, batch_size=512, steps=20, warm_up=5, target=2.5),
-}
-SYSTEMS = {
-    "instep": step_ends_of_instep,
-    "DDP, fetching samples": functools.partial(step_ends_of_ddp, fetch="samples"),
-    "DDP, fetching batches": functools.partial(step_ends_of_ddp, fetch="batches"),
+    "reference": Workload("Reference", "reference", 2, 1),
+    "wide": Workload("MLP 784-4096-4096-10", "wide", 2, 1.25, seconds=2.5),
+    "convolutional": Workload("Convolutional net", "convolutional", 2, 1),
+    "transformer": Workload("Transformer", "transformer", 2, 1),
+    "two-hosts": Workload("Reference, two hosts at 1 Gbit/s", "reference", 2, 0.95, megabits=1000),
+    "one": Workload("Reference, one worker", "reference", 1, 0.97, ALONE),
+    "uneven": Workload("Uneven, four workers", "uneven", 4, 0.9, ALONE, seconds=3),
 }
 
 
-def measure(name: str, runs: int) -> bool:
-    workload = WORKLOADS[name]
-    rates: dict[str, list[float]] = {system: [] for system in SYSTEMS}
-    for _ in range(runs):
-        for system, step_ends in SYSTEMS.items():
-            with tempfile.TemporaryDirectory() as folder:
-                ends = step_ends(name, workload.steps, workload.workers, Path(folder))
-            timed = ends[workload.warm_up - 1 :]
-            rates[system].append((len(timed) - 1) * workload.batch_size / (timed[-1] - timed[0]))
-    print(f"{name}, {workload.workers} workers: samples/s, median (range) of {runs} runs")
-    medians = {system: statistics.median(values) for system, values in rates.items()}
-    for system, values in rates.items():
-        print(f"  {system:26}{medians[system]:8,.0f} ({min(values):,.0f} to {max(values):,.0f})")
-    ratio = medians.pop("instep") / max(medians.values())
-    print(f"  instep / the faster DDP: {ratio:.2f}, for a target of {workload.target}", flush=True)
-    return ratio >= workload.target
+def instep(work: Workload, cable: Wire | None, folder: Path) -> Running:
+    if cable is None:
+        process = start_instep(work.job, ENDLESS, work.workers, folder, *PATIENT)
+        return Running([process], lambda: [ends_in(folder)])
+    job = [str(HERE / "workloads.py"), f"--set=workload={work.job}", f"--set=steps={ENDLESS}"]
+    job += ["--workers", "1", "--trust-network", *PATIENT, "--out"]
+    commands = [
+        ["train", *job, f"{folder}/0", "--listen", f"{ADDRESSES[0]}:0"],
+        ["join", f"{folder}/0/ticket", *job, f"{folder}/1"],
+    ]
+    hosts = []
+    for end, command in enumerate(commands):
+        words = [*cable.prefix(end), *INSTEP, *command]
+        hosts.append(subprocess.Popen(words, stdout=subprocess.PIPE, text=True))
+        wait_for("the ticket", (folder / "0/ticket").exists)
+    return Running(hosts, lambda: [ends_in(folder / "0", workers=2)])
+
+
+def ddp(work: Workload, cable: Wire | None, folder: Path) -> Running:
+    command, places = ddp_command(work.job, ENDLESS, folder), [cable.prefix] if cable else []
+    return Running(start_ranks(command, work.workers, *places), lambda: [ends_in(folder / "0")])
+
+
+def alone(work: Workload, cable: Wire | None, folder: Path) -> Running:
+    """Each rank has an even share of a step's work, so the mean of their speeds is the limit."""
+    ranks = start_ranks(ddp_command(work.job, ENDLESS, folder, alone=True), work.workers)
+    return Running(ranks, lambda: [ends_in(folder / str(rank)) for rank in range(work.workers)])
+
+
+def measure(work: Workload, launches: int) -> list[float]:
+    systems = ({"DDP": ddp} if work.workers > 1 else {}) | {"instep": instep, ALONE: alone}
+    with wire(work.megabits) if work.megabits else contextlib.nullcontext() as cable:
+        starts = {name: functools.partial(start, work, cable) for name, start in systems.items()}
+        rates = race(starts, launches, turns=int(10 / work.seconds), seconds=work.seconds)
+    paired = ratios(rates["instep"], rates[work.beside])
+    cells = (
+        spread(rates[name], ".1f") if name in rates else "" for name in ("instep", "DDP", ALONE)
+    )
+    row(work.title, *cells, spread(paired, ".2f"), f"{work.target} of {work.beside}")
+    return paired
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--launches", type=int, default=2)
+    parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
-    met = [measure(name, arguments.runs) for name in arguments.workloads]
-    raise SystemExit(0 if all(met) else 1)
+    head("Workload", "instep", "DDP", "Compute alone", "Ratio", "Target")
+    found = {
+        work: measure(work, arguments.launches) for work in map(WORKLOADS.get, arguments.workloads)
+    }
+    if arguments.plot:
+        bars = {f"{w.title}\nbeside {w.beside}": (paired, w.target) for w, paired in found.items()}
+        plot_ratios(bars, arguments.plot)
+    verdict(statistics.median(paired) >= work.target for work, paired in found.items())

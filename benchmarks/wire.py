@@ -30,6 +30,10 @@ class Wire:
         prefixes = [["ip", "netns", "exec", name] for name in self._names]
         return run_ranks(folder, command, prefixes, settings)
 
+    def prefix(self, end: int) -> list[str]:
+        """Runs a command at that end."""
+        return ["ip", "netns", "exec", self._names[end], "env", "GLOO_SOCKET_IFNAME=wire"]
+
     def bytes_carried(self) -> int:
         """In both directions, with all headers."""
         (link,) = json.loads(_ip("-n", self._names[0], "-json", "-stats", "link", "show", "wire"))

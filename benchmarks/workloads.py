@@ -16,6 +16,7 @@ from torch.utils.data import TensorDataset
 
 import instep
 from instep.recipes import fashion_mnist
+from instep.recipes._classifier import convolutional_net
 
 SLEEPS = (0.02, 0.02, 0.02, 0.08)  # Seconds per micro-batch, by worker.
 
@@ -23,7 +24,10 @@ SLEEPS = (0.02, 0.02, 0.02, 0.08)  # Seconds per micro-batch, by worker.
 def job(workload: str, steps: int, pace: str | None = None) -> instep.Job:
     """While the file `pace` exists, each micro-batch also sleeps for the seconds that it holds."""
     workloads = {"reference": reference, "uneven": uneven, "sleepy": sleepy, "noisy": noisy}
-    plain = (workloads | {"classifier": classifier})[workload](steps)
+    workloads |= {"classifier": classifier, "wide": wide, "narrow": narrow, "idle": idle}
+    plain = (workloads | {"convolutional": convolutional, "transformer": transformer})[workload](
+        steps
+    )
     if pace is None:
         return plain
 
@@ -44,6 +48,56 @@ def reference(steps: int) -> instep.Job:
         loss=lambda model, batch: cross_entropy(model(batch[0]), batch[1]),
         batch_size=1024,
         micro_batch_size=128,
+        steps=steps,
+    )
+
+
+def wide(steps: int, width: int = 4096) -> instep.Job:
+    """MLP 784-4096-4096-10 on 2 micro-batches of 16: nearly all of it is exchange and update."""
+    sizes = {"batch_size": 32, "micro_batch_size": 16}
+    return dataclasses.replace(reference(steps), model=lambda: _mlp(784, width, width, 10), **sizes)
+
+
+def narrow(steps: int) -> instep.Job:
+    """`wide` with a tenth of its parameters."""
+    return wide(steps, width=1070)
+
+
+def convolutional(steps: int) -> instep.Job:
+    """The `fashion-mnist` recipe's net, with BatchNorm and dropout, on 4 micro-batches of 64."""
+
+    def model() -> nn.Module:
+        return nn.Sequential(nn.Unflatten(1, (1, 28, 28)), convolutional_net(28, 32, dropout=0.25))
+
+    return dataclasses.replace(reference(steps), model=model, batch_size=256, micro_batch_size=64)
+
+
+def transformer(steps: int) -> instep.Job:
+    """Four layers of width 128 that read a picture's rows, on 4 micro-batches of 16."""
+
+    def model() -> nn.Module:
+        layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(4)]
+        ends = nn.Unflatten(1, (28, 28)), nn.Linear(28, 128), nn.Flatten(), nn.Linear(28 * 128, 10)
+        return nn.Sequential(*ends[:2], *layers, *ends[2:])
+
+    return dataclasses.replace(reference(steps), model=model, batch_size=64, micro_batch_size=16)
+
+
+def idle(steps: int) -> instep.Job:
+    """A micro-batch for each of `$WORKERS`, whose compute is little but a sleep of `$SLEEP` s."""
+    points = TensorDataset(torch.randn(7680, 64, generator=torch.Generator().manual_seed(0)))
+
+    def loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+        time.sleep(float(os.environ["SLEEP"]))
+        return model(batch[0]).square().mean()
+
+    return instep.Job(
+        model=lambda: nn.Linear(64, 64),
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.01),
+        data=points,
+        loss=loss,
+        batch_size=16 * int(os.environ["WORKERS"]),
+        micro_batch_size=16,
         steps=steps,
     )
 

@@ -50,7 +50,7 @@ class Member:
 
     def enter(self, round_):
         self.round, self.queue, self.running, self.total = round_, [], None, None
-        self.posts = False
+        self.posts, self.telling, self.untold, self.began = False, False, [], self.world.now
         self.forest = round_ and Forest(round_.size(self.world.plan), pair)
 
     def send(self, message):
@@ -79,7 +79,11 @@ class Member:
             case m.Recall(numbers=numbers):
                 self.queue = [n for n in self.queue if n not in numbers]
                 self.running = None if self.running in numbers else self.running
+                self.tell()
                 self.send(m.Recalled(message.round, self.post()))
+            case m.Tell():
+                self.telling = message.round == self.round
+                self.tell()
             case m.Regroup():
                 self.group, self.total, self.read = message, None, 0
             case m.Reduce():
@@ -115,6 +119,11 @@ class Member:
                 self.send(m.Pong())
         self.work()
 
+    def tell(self):
+        if self.round and (self.untold or self.telling):
+            self.send(m.Report(self.round, self.untold, self.world.now - self.began))
+            self.untold = []
+
     def post(self):
         """Postings outlive their members. They are overwritten only once everyone has read them."""
         if not (self.posts and self.group) or self.queue or self.running is not None:
@@ -143,7 +152,7 @@ class Member:
                 last = round_.kind is m.Kind.BACKPROPAGATE
                 stages = self.world.facts.stages if last else round_.stage
                 assert self.embedded == (round_.step, stages), "work on other rows"
-            self.busy = True
+            self.busy, self.began = True, self.world.now
             self.running, self.world.computed = number, self.world.computed + 1
             self.world.later(seconds, self, lambda: self.finish(round_, number, seconds))
 
@@ -196,12 +205,16 @@ class Member:
         kept = (self.round, self.running) == (round_, number)
         if kept and self.world.fails(self.name, round_.step, number):
             self.queue = []
+            self.tell()
             self.send(m.Failed(round_, number, "it broke"))
+        elif kept:
+            self.forest.add(Node(number, number + 1), (self.state, number))
+            self.running, self.began = None, self.world.now
+            self.untold.append(m.Done(round_, number, seconds, posted=self.post()))
+            if self.telling or not self.queue:
+                self.tell()
         else:
-            if kept:
-                self.forest.add(Node(number, number + 1), (self.state, number))
-                self.running = None
-            self.send(m.Done(round_, number, seconds, kept, None, kept and self.post()))
+            self.send(m.Done(round_, number, seconds, kept=False))
         self.busy, self.running = False, None
         self.work()
 

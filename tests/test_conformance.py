@@ -192,3 +192,14 @@ def test_8_bit_moments_move_between_strategies(tmp_path):
         assert torch.dist(ours, theirs) <= 0.05 * torch.dist(theirs, start.get_parameter(name)), (
             name
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@each(*(name for name in ALL if name != "horovod"))
+def test_on_gpus(strategy, tmp_path):
+    """A worker for each GPU, through a resume."""
+    for name, make in {"tokens": with_adam, "towers": contrastive_job}.items():
+        for steps in (2, 5):
+            result = instep.train(make(steps=steps), strategy=strategy, out=tmp_path / name)
+        assert_follows_the_plain_loop(result, make(steps=5), 1e-3)

@@ -112,27 +112,35 @@ def test_kills_in_forward_and_after_backward_in_the_last_step_change_nothing(tmp
 def test_kills_in_the_exchange_and_in_the_update_change_nothing(tmp_path):
     def optimizer(model):
         from instep.net.shared import SharedGroup
+        from instep.sync.postings import Postings
 
-        swap, swaps = SharedGroup.swap, []
+        swap, swaps, post, posts = SharedGroup.swap, [], Postings.post, []
 
         def dying_swap(*arguments):
             swaps.append(1)
-            if worker_name() == "w0" and len(swaps) == 6:  # Between step 3's two swaps.
+            if worker_name() == "w0" and len(swaps) == 2:  # Between step 1's two swaps.
                 die()
             swap(*arguments)
+
+        def dying_post(*arguments):
+            posts.append(post(*arguments))
+            if worker_name() == "w1" and len(posts) == 2:  # It has posted, and not said so.
+                die()
+            return posts[-1]
 
         def dying_update(optimizer, *_):
             if worker_name() == "w2" and optimizer.state[model[0].weight]["step"] == 6:
                 die()
 
-        SharedGroup.swap = dying_swap
+        SharedGroup.swap, Postings.post = dying_swap, dying_post
         adam = noisy_job().optimizer(model)
         adam.register_step_post_hook(dying_update)
         return adam
 
-    result = instep.train(noisy_job(optimizer=optimizer), workers=3)
+    result = instep.train(noisy_job(optimizer=optimizer), workers=4)
     assert result.digest == undisturbed(noisy_job())
-    assert [record["workers"] for record in result.history[:7]] == [3, 3, 2, 2, 2, 2, 1]
+    counts = [record["workers"] for record in result.history]
+    assert (counts[0], counts[5], counts[6]) == (3, 2, 1)
 
 
 def test_a_frozen_worker_is_replaced_by_one_that_joins_during_warm_up(tmp_path, capsys):
@@ -312,6 +320,34 @@ def test_a_job_that_cannot_be_copied_says_what_to_do():
     lock = threading.Lock()
     with pytest.raises(instep.JobError, match=r"cannot be copied to the workers.*lock"):
         instep.train(small_job(loss=lambda model, batch: lock))
+
+
+def test_a_compiled_job_has_one_digest_and_the_plain_loops_result():
+    """With the back end that needs no C++ compiler. `benchmarks/exactness.py` uses the default."""
+
+    def model():
+        if worker_name():
+            torch.compiler.set_stance(force_backend="aot_eager")
+        return small_job().model()
+
+    def loss(model, batch):
+        compiling = torch.tensor(float(torch.compiler.is_compiling()))
+        return instep.Loss(classify(model, batch), metrics={"compiled": compiling})
+
+    job = small_job(model=model, loss=loss, compile=True)
+    results = [instep.train(job, workers=workers) for workers in (1, 2)]
+    assert results[0].digest == results[1].digest
+    assert {record["compiled"] for record in results[1].history} == {1}
+    assert_same_state(results[1].model, plain_loop(job).model)
+
+
+def test_a_step_is_on_record_while_the_next_one_hangs(tmp_path):
+    def loss(model, batch):
+        if batch[2][0] == 30:
+            wait_until(lambda: lines_in(tmp_path / "metrics.jsonl") == 2, seconds=20)
+        return classify(model, batch)
+
+    assert len(instep.train(small_job(loss=loss), workers=1, out=tmp_path).history) == 5
 
 
 @pytest.mark.gpu

@@ -165,26 +165,30 @@ def execute(
     source: Source, options: Options, settings: Settings | None, history: History | None = None
 ) -> Outcome | None:
     """Be one host of a run, under the options' strategy or that of the run which it joins."""
-    from instep.engines.run import EngineRun
     from instep.hosting.inspection import ask
-    from instep.server.run import ServerRun
-    from instep.swarm.run import SwarmRun
-    from instep.sync.run import Run
 
     about = ask(options.reach.ticket) if options.reach.ticket else None
     strategy = about["strategy"] if about else options.strategy
     if strategy == "server":
+        from instep.server.run import ServerRun
+
         server = settings if isinstance(settings, ParameterServer) else ParameterServer()
         return ServerRun(source, options, server, history).execute()
     if options.servers is not None:
         raise JobError(f"a parameter server's options need the strategy server, not {strategy}")
     if strategy == "swarm":
+        from instep.swarm.run import SwarmRun
+
         averaging = settings if isinstance(settings, Averaging) else Averaging()
         return SwarmRun(source, options, averaging, about, history).execute()
     if strategy in ENGINES:
+        from instep.engines.run import EngineRun
+
         zero = vars(settings or DeepSpeed()) if strategy == "deepspeed" else {}
         choice = msgspec.convert(about["settings"], Choice) if about else Choice(strategy, **zero)
         return EngineRun(source, options, choice, history).execute()
+    from instep.sync.run import Run
+
     replicas = (about or {}).get("replicas", getattr(settings, "replicas", None))
     return Run(source, options, history=history, replicas=replicas).execute()
 

@@ -6,6 +6,7 @@ Floating-point addition is not associative, but a node's value is always left ch
 child, whoever computes it. So the root has the same bits for any deal.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
@@ -51,10 +52,26 @@ class Forest(Generic[T]):
 
 def fold(size: int, values: Iterable[tuple[Node, T]], combine: Callable[[T, T], T]) -> T:
     """The root's value, from nodes that cover each micro-batch once."""
-    forest = Forest(size, combine)
-    for node, value in values:
-        forest.add(node, value)
-    return forest.root()
+    nodes, slots = map(list, zip(*values, strict=True))
+    pairs, root = _pairing(size, tuple(nodes))
+    for left, right in pairs:
+        slots[left], slots[right] = combine(slots[left], slots[right]), None
+    return slots[root]  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=16)
+def _pairing(size: int, nodes: tuple[Node, ...]) -> tuple[list[tuple[int, int]], int]:
+    """Which places are combined, each time into the left one, and the root's. Deals repeat."""
+    pairs: list[tuple[int, int]] = []
+
+    def note(left: int, right: int) -> int:
+        pairs.append((left, right))
+        return left
+
+    forest = Forest(size, note)
+    for place, node in enumerate(nodes):
+        forest.add(node, place)
+    return pairs, forest.root()
 
 
 def cover(size: int, held: Mapping[str, Iterable[int]]) -> list[tuple[Node, str]]:

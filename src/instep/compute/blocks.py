@@ -12,7 +12,7 @@ from torch.optim import optimizer as base
 
 from instep.compute.optimizers import has_elements, is_elementwise, is_hooked, standing_in
 
-BLOCK = 2**17  # Elements.
+BLOCK = 2**19  # Elements. A tensor of fewer than four fits the cache as it is.
 
 
 def step_in_blocks(optimizer: optim.Optimizer) -> None:
@@ -51,7 +51,7 @@ def _large(optimizer: optim.Optimizer) -> list[Tensor]:
         for group in optimizer.param_groups
         if not (group.get("fused") or group.get("foreach") or group.get("differentiable"))
         for p in group["params"]
-        if p.numel() >= 2 * BLOCK
+        if p.numel() >= 4 * BLOCK
         and p.is_cpu
         and p.grad is not None
         and (state := optimizer.state.get(p))

@@ -35,10 +35,6 @@ class Change:
     final: Values = field(default_factory=dict)  # Values that stand, whatever came before.
     afters: list[Values] = field(default_factory=list)  # One per micro-batch, for `merge_buffer`.
 
-    @property
-    def moves(self) -> bool:
-        return self.norms is not None or bool(self.final or self.afters)
-
     def then(self, later: Change) -> Change:
         if self.norms is None or later.norms is None:
             norms = later.norms if self.norms is None else self.norms

@@ -7,7 +7,7 @@ import resource
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from instep.events import Event, Log, Started
@@ -25,6 +25,7 @@ from instep.launch.signals import LEAVE_SECONDS, StopSignals
 from instep.launch.source import Source
 from instep.net.link import Bell, wait
 from instep.net.membership import Membership
+from instep.net.message import Message
 from instep.net.peers import Dial, HangUp, Peer, Say
 from instep.net.ticket import Ticket
 from instep.plan import Progress
@@ -59,7 +60,7 @@ class Launcher(ABC, Generic[L]):
         self._source, self._options, self.history = source, options, history
         self._logs: deque[Log] = deque()
         self._log_second = self._log_bytes = 0
-        self._following = False
+        self._following = self._ticket_kept = False
 
     def execute(self) -> a.Outcome | None:
         """Whether it returns or raises, no process is left and all reports are written."""
@@ -94,6 +95,9 @@ class Launcher(ABC, Generic[L]):
     def _patience(self) -> float:
         """For how many seconds a stop signal waits for the checkpoint."""
         return LEAVE_SECONDS + self._facts.parameters / SAVED_PER_SECOND
+
+    def _send(self, members: Sequence[str], message: Message) -> None:
+        self._crew.send(members, message)
 
     def _stores(self) -> None:
         """From here on this host writes to the run folder."""
@@ -156,7 +160,7 @@ class Launcher(ABC, Generic[L]):
         for action in host.handle(inputs, now):
             match action:
                 case a.Send(members, message):
-                    self._crew.send(members, message)
+                    self._send(members, message)
                 case Say() | Dial() | HangUp():
                     self._network.perform(action)
                 case a.Dismiss():
@@ -172,7 +176,7 @@ class Launcher(ABC, Generic[L]):
             self._entrance.arrived()
         if membership.leading:
             self._outputs.take_over(host.ledger, now)
-        if membership.known is not known or membership.leading:
+        if membership.known is not known or not self._ticket_kept:
             self._write_ticket()
         return None
 
@@ -185,6 +189,7 @@ class Launcher(ABC, Generic[L]):
 
     def _write_ticket(self) -> None:
         if (store := self._outputs.store) is not None:
+            self._ticket_kept = True
             store.write_ticket(Ticket(self._ticket.secret, self._host.membership.ticket_addresses))
 
     def _log(self, log: Log) -> None:

@@ -1,6 +1,7 @@
 """A worker process from start to end: load the job, meet its host, work until told to stop."""
 
 import gc
+import math
 import os
 import signal
 import threading
@@ -33,6 +34,7 @@ from instep.report.capture import Capture
 from instep.state import weights
 
 _LOGS_EVERY = 0.2  # Seconds.
+_USUAL_THRESHOLD = 700  # Of the garbage collector, which `boot.py` holds back.
 
 
 class Loaded(NamedTuple):
@@ -48,7 +50,6 @@ class Loaded(NamedTuple):
     ) -> tuple[Replica, m.Hello]:
         replica = make(self.job, self.device)
         weights.check_storable(replica.model)
-        gc.freeze()
         facts = self._facts(replica.model)
         identity = facts.identity | {
             "optimizer": type(replica.optimizer).__name__,
@@ -184,9 +185,12 @@ class Line:
         self._orders, self._incoming, self._capture = orders, incoming, capture
         self._spoke: Spoke | None = None
         self._logs_lock = threading.Lock()
+        self._held_since: float | None = None
 
     def greet(self, hello: m.Hello, deliver: Callable[[Any], None]) -> None:
         """From here on `deliver` gets the host's messages, on the link's thread."""
+        gc.freeze()
+        gc.set_threshold(_USUAL_THRESHOLD)
         self.open(deliver)
         self.send(hello)
         signal.signal(signal.SIGTERM, lambda *_: self.send(m.Retiring()))
@@ -201,6 +205,13 @@ class Line:
     def send(self, message: Message) -> None:
         assert self._spoke is not None
         self._spoke.send(message)
+        self._held_since = None
+
+    def send_soon(self, message: Message) -> None:
+        """With the next message, or within two periods of the logs."""
+        assert self._spoke is not None
+        self._spoke.send_with_next(message)
+        self._held_since = self._held_since or time.monotonic()
 
     def send_logs(self) -> None:
         with self._logs_lock:
@@ -210,6 +221,8 @@ class Line:
     def _send_logs_forever(self) -> None:
         while True:
             self.send_logs()
+            if self._spoke and time.monotonic() - (self._held_since or math.inf) >= _LOGS_EVERY:
+                self._spoke.flush()
             time.sleep(_LOGS_EVERY)
 
     @staticmethod

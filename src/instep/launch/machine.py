@@ -12,6 +12,7 @@ KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "MALLOC_TOP_PAD_": str(2**26),  # Keeps the heaps of threads too.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # What is still returned comes back in huge pages.
 }
 _MMAP_THRESHOLD = -3  # glibc's number for that setting.
 

@@ -205,6 +205,14 @@ class Spoke:
         self._outbox.append(encode(message))
         self._bell.ring()
 
+    def send_with_next(self, message: Message) -> None:
+        """It wakes no thread, here or there, until another is sent or `flush` is called."""
+        self._outbox.append(encode(message))
+
+    def flush(self) -> None:
+        if self._outbox:
+            self._bell.ring()
+
     def serve(self, deliver: Callable[[Any], None]) -> None:
         """Carry messages both ways until the link closes."""
         while not self._call.closed:

@@ -23,6 +23,7 @@ class TensorBoard:
         self._writer: Any = None
         self._window = Window()
         self._step = 0
+        self._unwritten: list[Record] = []
         self._rates_at = 0.0
         self._texts: dict[str, list[str]] = {}
         self._text_size = 0
@@ -32,14 +33,14 @@ class TensorBoard:
             case Started(step=step):
                 self._open(step)
             case Rewound(step) if self._writer is not None:
+                self._write_steps()
                 self._start_after(step)
             case Stepped(record):
-                self._step = record["step"]
-                self._window.add(record)
-                self._scalars(_named("train", record, ("loss", "lr", "grad_norm", "loss_scale")))
+                self._unwritten.append(record)
                 if time.monotonic() >= self._rates_at:
                     self._write_rates_and_texts()
             case Evaluated(record):
+                self._write_steps()
                 self._scalars(_named("eval", record, ("loss",)))
             case Log() if self._text_size < _TEXT_PER_PERIOD:
                 self._texts.setdefault(event.worker, []).append(f"{event.level} {event.message}")
@@ -62,8 +63,18 @@ class TensorBoard:
         self._step = step
         self._write(Entry(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
 
+    def _write_steps(self) -> None:
+        """Several at a time, since the workers push this code out of the cache between steps."""
+        records, self._unwritten = self._unwritten, []
+        for record in records:
+            self._step = record["step"]
+            self._window.add(record)
+            scalars = _named("train", record, ("loss", "lr", "grad_norm", "loss_scale"))
+            self._scalars(scalars, record.get("time"))
+
     def _write_rates_and_texts(self) -> None:
         self._rates_at = time.monotonic() + _RATES_EVERY
+        self._write_steps()
         if self._window.last is not None:
             members = self._window.members()
             scalars = {"run/samples_per_second": self._window.samples_per_second}
@@ -82,14 +93,14 @@ class TensorBoard:
             self._write(entry)
         self._texts, self._text_size = {}, 0
 
-    def _scalars(self, scalars: dict[str, float]) -> None:
-        entry = Entry(step=self._step)
+    def _scalars(self, scalars: dict[str, float], at: float | None = None) -> None:
+        entry = Entry(step=self._step, wall_time=at)
         for tag, value in scalars.items():
             entry.summary.value.add(tag=tag, simple_value=value)
         self._write(entry)
 
     def _write(self, entry: Any) -> None:
-        entry.wall_time = time.time()
+        entry.wall_time = entry.wall_time or time.time()
         self._writer.write(entry.SerializeToString())
 
 

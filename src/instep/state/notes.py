@@ -3,7 +3,6 @@
 import msgspec
 import torch
 
-from instep.compute.buffers import Change
 from instep.compute.tally import Tally
 from instep.state import codec
 
@@ -13,17 +12,24 @@ class Note(msgspec.Struct, array_like=True):
     loss: float
     metrics: dict[str, tuple[float, float]]
     dense: list[int]  # The numbers of the gradients that it had.
+    norms: bytes  # BatchNorm's change, which is common enough to spare it the codec.
     tensors: bytes  # As a rule there are none.
 
     @classmethod
     def of(cls, tally: Tally) -> "Note":
-        any_tensor = tally.loose or tally.rows or tally.buffers.moves
-        tensors = codec.dumps([tally.loose, tally.rows, vars(tally.buffers)]) if any_tensor else b""
-        return cls(tally.weight, tally.loss, tally.metrics, list(tally.dense), tensors)
+        change = tally.buffers
+        norms = b"" if change.norms is None else change.norms.cpu().numpy().tobytes()
+        rest = [tally.loose, tally.rows, change.final, change.afters]
+        tensors = codec.dumps(rest) if any(rest) else b""
+        return cls(tally.weight, tally.loss, tally.metrics, list(tally.dense), norms, tensors)
 
     def tally(self, device: torch.device) -> Tally:
         tally = Tally(weight=self.weight, loss=self.loss, metrics=self.metrics)
+        change = tally.buffers
+        if self.norms:
+            change.norms = (
+                torch.frombuffer(bytearray(self.norms), dtype=torch.float64).view(3, -1).to(device)
+            )
         if self.tensors:
-            tally.loose, tally.rows, buffers = codec.loads(self.tensors, device)
-            tally.buffers = Change(**buffers)
+            tally.loose, tally.rows, change.final, change.afters = codec.loads(self.tensors, device)
         return tally

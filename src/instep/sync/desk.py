@@ -68,9 +68,15 @@ class Desk:
         self._first_deal: list[int] = []
         self._running: Piece | None = None
         self._total: Total | None = None
-        self._posts = False
+        self._posts = self._telling = False
+        self._untold: list[m.Done] = []
+        self._began = time.perf_counter()
         if self._exchanger and self._exchanger.postings:
             self._exchanger.postings.forget()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._queue)
 
     def next(self) -> Order | Piece:
         """Wait for the computing thread's next task."""
@@ -83,6 +89,7 @@ class Desk:
             assert self._round is not None
             number, last_try = self._queue.popleft()
             following = [n for n, _ in islice(self._queue, _LOOK_AHEAD)]
+            self._began = time.perf_counter()
             self._running = Piece(self._round, number, last_try, following, self._first_deal)
             return self._running
 
@@ -94,20 +101,29 @@ class Desk:
                 self._forest.add(Node(piece.number, piece.number + 1), tally)
                 self._running = None
             posted = kept and self._post()
-            self._send(m.Done(piece.round, piece.number, seconds, kept, moved_buffer, posted))
+            done = m.Done(piece.round, piece.number, seconds, kept, moved_buffer, posted)
+            if not kept:
+                self._send(done)
+                return
+            self._untold.append(done)
+            self._began = time.perf_counter()
+            if self._telling or moved_buffer is not None or not self._queue:
+                self._tell()
 
     def fail(self, piece: Piece, error: str) -> None:
         with self._changed:
             if self._running is piece:
                 self._queue.clear()  # The driver is about to recall it.
                 self._running = None
+                self._tell()
                 self._send(m.Failed(piece.round, piece.number, error))
 
     def receive(self, message: m.ToWorker) -> None:
         with self._changed:
-            if isinstance(message, m.Deal | m.Reduce | m.Handover) and message.round != self._round:
-                self._enter(message.round)
-            self._receive(message)
+            for part in (message.commit, message.deal) if type(message) is m.Onward else (message,):
+                if isinstance(part, m.Deal | m.Reduce | m.Handover) and part.round != self._round:
+                    self._enter(part.round)
+                self._receive(part)
             if self._orders or self._queue:
                 self._changed.notify()
 
@@ -128,8 +144,12 @@ class Desk:
             case m.Commit() if self._total:
                 self._orders.append(replace(self._total, lineage=message.lineage))
                 self._enter(None)
+            case m.Tell():
+                self._telling = message.round == self._round
+                self._tell()
             case m.Recall():
                 self._recall(set(message.numbers))
+                self._tell()
                 self._send(m.Recalled(message.round, self._post()))
             case m.Tensors() | m.Publish():
                 if self._exchanger and self._exchanger.generation == message.generation:
@@ -151,6 +171,11 @@ class Desk:
                 self._send(m.Pong())
             case _:
                 raise RuntimeError(f"the driver sent {message} out of turn")
+
+    def _tell(self) -> None:
+        if self._round is not None and (self._untold or self._telling):
+            self._send(m.Report(self._round, self._untold, time.perf_counter() - self._began))
+            self._untold = []
 
     def _hand_over(self, packing: Packing) -> None:
         """A micro-batch changes nothing that is packed, so only an update is waited for."""

@@ -8,6 +8,7 @@ as much as one member would. The rest of a tally is small, or wanted whole, so i
 as a `Note`.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -159,7 +160,11 @@ def total_of(
     device: torch.device,
 ) -> Tally:
     """The root, from every node's note and the sum of their dense gradients."""
-    total = fold(count, ((node, note.tally(device)) for node, note in notes), Tally.absorb)
+    if any(note.tensors or note.norms or note.metrics for _, note in notes):
+        total = fold(count, ((node, note.tally(device)) for node, note in notes), Tally.absorb)
+    else:  # Each member reads every note, so the usual kind is worth a shorter way.
+        sums = fold(count, ((node, complex(n.weight, n.loss)) for node, n in notes), operator.add)
+        total = Tally(weight=sums.real, loss=sums.imag)
     total.dense = layout.views(flats, sorted({n for _, note in notes for n in note.dense}))
     return total
 

@@ -32,9 +32,7 @@ _CPU = torch.device("cpu")
 class Postings:
     def __init__(self, boards: Mapping[int, Board], rank: int, layout: Layout) -> None:
         self._boards, self._rank, self._layout = boards, rank, layout
-        self._heads = {
-            r: board.span(0, 24).view(torch.int64).numpy() for r, board in boards.items()
-        }
+        self._heads = {r: board.span(0, 24).numpy().data.cast("q") for r, board in boards.items()}
         self._vectors = layout.vectors
         sizes = [-(-size * dtype.itemsize // 64) * 64 for dtype, size in self._vectors]
         *self._offsets, self._slot_bytes = itertools.accumulate(sizes, initial=0)
@@ -68,7 +66,7 @@ class Postings:
         if end + len(index) > board.size:
             return False
         board.write(end, index)
-        head[1:] = end, len(index)
+        head[1], head[2] = end, len(index)
         return True
 
     def total(self, nodes: Held, gradients: bool) -> Tally:

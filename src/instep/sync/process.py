@@ -22,4 +22,4 @@ def _work(loaded: Loaded, line: Line) -> None:
         hello = replace(hello, facts=replace(hello.facts, shards=replica.sizes))
     desk = Desk(loaded.orders.name, hello.facts, replica, line.send)
     line.greet(hello, desk.receive)
-    Worker(replica, hello, loaded.batches, loaded.loader, desk, line.send).run()
+    Worker(replica, hello, loaded.batches, loaded.loader, desk, line).run()

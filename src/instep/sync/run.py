@@ -1,11 +1,13 @@
 """One host of synchronous training, or of an evaluation or a prediction."""
 
 import time
+from collections.abc import Sequence
 
 from instep.hosting.crew import Site, Trade
 from instep.hosting.launcher import Launcher
 from instep.hosting.options import Options
 from instep.launch.source import Source
+from instep.net.message import Message
 from instep.net.peers import Peer
 from instep.plan import Progress
 from instep.report.records import History
@@ -34,6 +36,7 @@ class Run(Launcher[Host]):
         super().__init__(source, options, history)
         self._task, self._weights, self._training = task, weights, task == "train"
         self._replicas = replicas
+        self._commits: dict[str, m.Commit] = {}
         self.predictions: dict[int, a.Pieces] = {}
 
     def _site(self) -> Site:
@@ -55,7 +58,24 @@ class Run(Launcher[Host]):
         for event in inputs if self._task == "predict" else ():
             if isinstance(event, a.Received) and isinstance(event.message, m.Predicted):
                 self.predictions[event.message.number] = event.message.pieces
-        return super()._handle(inputs, now)
+        end = super()._handle(inputs, now)
+        self._send_commits(list(self._commits))
+        return end
+
+    def _send(self, members: Sequence[str], message: Message) -> None:
+        """A commit waits for the deal that follows it as a rule, to wake each worker once."""
+        if isinstance(message, m.Deal) and len(members) == 1 and members[0] in self._commits:
+            message = m.Onward(self._commits.pop(members[0]), message)
+        self._send_commits(members)
+        if isinstance(message, m.Commit):
+            self._commits |= dict.fromkeys(members, message)
+        else:
+            self._crew.send(members, message)
+
+    def _send_commits(self, members: Sequence[str]) -> None:
+        for member in members:
+            if (commit := self._commits.pop(member, None)) is not None:
+                self._crew.send([member], commit)
 
     def _stores(self) -> None:
         storage = self._options.storage
@@ -65,7 +85,7 @@ class Run(Launcher[Host]):
         match action:
             case a.Recover(members):
                 if restore := self._stored_state():
-                    self._crew.send(members, restore)
+                    self._send(members, restore)
             case a.Save():
                 assert self._outputs.store is not None
                 self._outputs.store.save(action.progress, action.snapshot)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import safetensors.torch
@@ -17,7 +17,7 @@ from instep.compute.stopwatch import Stopwatch
 from instep.compute.tally import Tally
 from instep.errors import InstepError
 from instep.events import Record, sendable
-from instep.net.message import Message
+from instep.hosting.process import Line
 from instep.plan import Progress, Spec
 from instep.state import codec, snapshot, weights
 from instep.sync import handover
@@ -26,6 +26,8 @@ from instep.sync.control.course import take_result
 from instep.sync.desk import Desk, Packing, Piece
 from instep.sync.exchanger import Total
 from instep.sync.shards import ShardedReplica
+
+_BRIEF_UPDATE = 0.05  # Seconds.
 
 
 class Worker:
@@ -36,12 +38,12 @@ class Worker:
         batches: Batches,
         loader: Loader,
         desk: Desk,
-        send: Callable[[Message], None],
+        line: Line,
     ) -> None:
         self._replica, self._batches, self._loader = replica, batches, loader
         self._facts, self._plan, self._profile = hello.facts, hello.facts.plan, hello.profile
         self._progress, self._lineage, self._initial = Progress(), hello.digest, hello.digest
-        self._desk, self._send = desk, send
+        self._desk, self._send, self._send_soon = desk, line.send, line.send_soon
         self._stopwatch = Stopwatch(replica.device)
         self._passes = Passes(replica, self._plan, self._load, self._stopwatch)
 
@@ -104,7 +106,7 @@ class Worker:
                 return Tally(rows=[snapshot.weights_to_share(self._replica)])
 
     def _apply(self, total: Total) -> None:
-        round_, record = total.round, None
+        round_, record, start = total.round, None, time.perf_counter()
         self._stopwatch.add("reduce", total.seconds)
         # A newcomer's state may be past the first totals that it received.
         repeated = round_.kind is m.Kind.EVALUATE and self._progress.evaluated == round_.step
@@ -113,7 +115,11 @@ class Worker:
             record = self._take(total.haul) if total.haul else self._use(round_, total.tally)
             if record is not None and round_.recorded:
                 take_result(self._progress, self._facts, round_, record)
-        self._send(m.Applied(round_, record, self._stopwatch.take()))
+        # While every core computes, a message would take one from a worker. But after a long update
+        # the driver must know that the micro-batches begin only now.
+        brief = time.perf_counter() - start < _BRIEF_UPDATE
+        send = self._send_soon if brief and self._desk.has_work else self._send
+        send(m.Applied(round_, record, self._stopwatch.take()))
 
     def _take(self, haul: handover.Haul) -> Record | None:
         with self._stopwatch("update"):

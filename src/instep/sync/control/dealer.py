@@ -14,7 +14,7 @@ from instep.events import Log
 from instep.hosting.rules import MOST_TRIES, TRIES
 from instep.hosting.speeds import Speeds, share_out
 from instep.sync.control.actions import Action, Send
-from instep.sync.control.messages import Deal, Failed, Kind, Recall, Round
+from instep.sync.control.messages import Deal, Failed, Kind, Recall, Round, Tell
 from instep.sync.control.roster import Roster
 from instep.tree import Node, pack
 
@@ -47,6 +47,9 @@ class Dealer:
         self._owing: dict[int, set[str]] = defaultdict(set)
         self._since: dict[str, float] = {}  # When the member began the head of its queue.
         self._doubled: set[str] = set()  # Late members whose head someone else has too.
+        self._asked: set[str] = set()  # To `Tell`.
+        self._silent: set[str] = set()  # Those of them that have yet to answer,
+        self._answer_by = 0.0  # and until when they are waited for.
         self._unanswered: Counter[str] = Counter()
         self._failures: dict[int, list[tuple[str, str, str]]] = defaultdict(list)
         self.suspects: dict[str, str] = {}  # Members with a new strike, each with its error.
@@ -121,6 +124,14 @@ class Dealer:
         idle = [m for m in free if m not in self._queues and m not in self._failing]
         if not (idle and self._queues):
             return None
+        if quiet := [
+            m for m, queue in self._queues.items() if len(queue) > 1 and m not in self._asked
+        ]:
+            self._emit(Send(quiet, Tell(self.round)))
+            self._asked.update(quiet)
+            self._silent, self._answer_by = self._silent | set(quiet), now + _SLACK
+        if self._silent & self._queues.keys() and now < self._answer_by:
+            return self._answer_by
         if not self._speeds.measured:
             return self._share_blindly(idle, now)
         costs = self._speeds.costs([*idle, *self._queues])
@@ -156,6 +167,10 @@ class Dealer:
     def began(self, member: str, now: float) -> None:
         """The member has only now finished the last round's update."""
         self._since[member] = now
+
+    def reported(self, member: str, since: float) -> None:
+        self._silent.discard(member)
+        self._since[member] = since
 
     def done(self, member: str, number: int, now: float) -> None:
         if number not in self.held[member]:

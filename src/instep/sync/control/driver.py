@@ -92,10 +92,16 @@ class Driver:
         self._regroup()
 
     def receive(self, member: str, message: object, now: float) -> None:
-        roster, dealer = self.roster, self._dealer
+        roster, dealer, self.journal.now = self.roster, self._dealer, now
         if member not in roster.members:
             if isinstance(message, m.Want) and message.leaving:
                 self._emit(Send([member], m.Released()))
+            return
+        if isinstance(message, m.Report):
+            for done in message.dones:
+                self.receive(member, done, now)
+            if dealer is not None and dealer.round == message.round:
+                dealer.reported(member, now - message.ago)
             return
         if isinstance(message, m.Done):
             self._speeds[message.round.kind].observe(member, message.seconds)
@@ -128,7 +134,7 @@ class Driver:
 
     def advance(self, now: float) -> None:
         """Take the run as far as what is known allows."""
-        self.deadline = None
+        self.deadline, self.journal.now = None, now
         if self._nodes is None and self._dealer is not None and self._dealer.complete:
             self._close(self._dealer, now)
         elif self._nodes is not None and not self._unreduced:

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import msgspec
+
 from instep.events import PHASES, Evaluated, Event, Record, Stepped
 from instep.plan import Plan
 from instep.sync.control.messages import Applied, Round
@@ -13,6 +15,7 @@ from instep.tree import Node
 @dataclass
 class _Entry:
     round: Round
+    at: float
     seconds: float
     shares: dict[str, Record]  # For every member at the commit, what it contributed.
     silent: set[str]
@@ -27,7 +30,7 @@ class Journal:
         self._plan, self._emit = plan, emit
         self._entries: deque[_Entry] = deque()
         self._seconds: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(PHASES, 0.0))
-        self._last_commit = now
+        self._last_commit = self.now = now  # The driver keeps `now` up to date.
 
     @property
     def settled(self) -> bool:
@@ -45,7 +48,7 @@ class Journal:
             counts[member] += node.stop - node.start
             samples[member] += len(self._plan.positions(*round_.batch, *node))
         shares = {m: {"micro_batches": counts[m], "samples": samples[m]} for m in members}
-        self._entries.append(_Entry(round_, now - self._last_commit, shares, set(shares)))
+        self._entries.append(_Entry(round_, now, now - self._last_commit, shares, set(shares)))
         self._last_commit = now
         self._write_ready()
 
@@ -82,9 +85,10 @@ class Journal:
         for member, share in entry.shares.items():
             seconds = self._seconds.pop(member, {})
             members[member] = share | {phase: round(seconds.get(phase, 0.0), 6) for phase in PHASES}
-        self._emit(
-            event_for(self._plan, entry.round, entry.result, len(members), members, entry.seconds)
+        event = event_for(
+            self._plan, entry.round, entry.result, len(members), members, entry.seconds
         )
+        self._emit(msgspec.structs.replace(event, age=max(self.now - entry.at, 0.0)))
 
 
 def event_for(

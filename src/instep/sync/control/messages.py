@@ -123,6 +123,15 @@ class Done(Message, frozen=True):
     posted: bool = False
 
 
+class Report(Message, frozen=True):
+    """A member holds back its `Done`s while it has more work, until it is asked to `Tell`. Only
+    then could the driver use them, and only then has the machine a core to spare."""
+
+    round: Round
+    dones: list[Done]
+    ago: float  # Seconds since it began what it is at.
+
+
 class Predicted(Parcel, frozen=True):
     """Precedes a micro-batch's `Done`. Predictions go to the driver and are not exchanged."""
 
@@ -247,6 +256,19 @@ class Deal(Message, frozen=True):
     post: bool = False  # The sums, whenever no work is left. See `postings.py`.
 
 
+class Tell(Message, frozen=True):
+    """`Report` now, and after each further micro-batch of this round."""
+
+    round: Round
+
+
+class Onward(Message, frozen=True):
+    """A commit, and the deal that the host had for this worker right behind it."""
+
+    commit: "Commit"
+    deal: Deal
+
+
 class Recall(Message, frozen=True):
     round: Round
     numbers: list[int]
@@ -288,17 +310,17 @@ class Tensors(Parcel, frozen=True):
 
 
 ToDriver = (
-    Restored | Done | Predicted | Failed | Recalled | Reduced | Broken | Applied | Exported | Silent
-    | Gone | Want | Publish | Tensors
+    Restored | Done | Report | Predicted | Failed | Recalled | Reduced | Broken | Applied
+    | Exported | Silent | Gone | Want | Publish | Tensors
 )  # fmt: skip
 ToMember = (
-    Detach | Dismissed | Ping | Regroup | AwaitState | Restore | Deal | Recall | Reduce | Commit
-    | Export | Handover | Released | Forget | Publish | Tensors
+    Detach | Dismissed | Ping | Regroup | AwaitState | Restore | Deal | Tell | Recall | Reduce
+    | Commit | Export | Handover | Released | Forget | Publish | Tensors
 )  # fmt: skip
 FromWorker = (
     ToDriver | Hello | Standing | CheckpointTaken | Logs | Fatal | Retiring | Pong | Goodbye
 )  # fmt: skip
-ToWorker = ToMember | TakeCheckpoint | Stop
+ToWorker = ToMember | Onward | TakeCheckpoint | Stop
 
 
 # Between hosts.
