@@ -1,4 +1,7 @@
-"""One job with dropout, augmentation and BatchNorm, on 1, 2, 3 and 5 workers and through a kill."""
+"""One job with dropout, augmentation and BatchNorm, on 1, 2, 3 and 5 workers and through a kill.
+
+Then the same with `compile=True`, which needs a C++ compiler and has a digest of its own.
+"""
 
 import itertools
 import tempfile
@@ -6,14 +9,15 @@ import time
 from pathlib import Path
 
 import psutil
+from figures import head, row, verdict
 from launching import output_of, records_in, start_instep
 
 STEPS, KILL_AFTER = 200, 40
 
 
-def run(workers: int, kill: bool) -> str:
+def run(workers: int, kill: bool, compiled: bool = False) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        process = start_instep("noisy", STEPS, workers, Path(folder))
+        process = start_instep("noisy", STEPS, workers, Path(folder), f"--set=compiled={compiled}")
         if kill:
             while len(records_in(Path(folder))) < KILL_AFTER and process.poll() is None:
                 time.sleep(0.05)
@@ -23,11 +27,12 @@ def run(workers: int, kill: bool) -> str:
     counts = [str(count) for count, _ in itertools.groupby(r["workers"] for r in records)]
     if kill and len(counts) == 1:
         raise SystemExit("the kill came too late to matter")
-    print(f"workers {' -> '.join(counts):14}{'SIGKILL' if kill else '':9}{digest}", flush=True)
+    row(" to ".join(counts), "SIGKILL" if kill else "", "yes" * compiled, f"`{digest[:16]}`")
     return digest
 
 
 if __name__ == "__main__":
+    head("Workers", "Fault", "Compiled", "Digest")
     digests = {run(workers, kill=False) for workers in (1, 2, 3, 5)} | {run(3, kill=True)}
-    print(f"{len(digests)} distinct digest(s)")
-    raise SystemExit(0 if len(digests) == 1 else 1)
+    compiled = {run(workers, kill=False, compiled=True) for workers in (1, 2)}
+    verdict([len(digests) == 1, len(compiled) == 1])

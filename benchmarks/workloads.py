@@ -21,13 +21,14 @@ from instep.recipes._classifier import convolutional_net
 SLEEPS = (0.02, 0.02, 0.02, 0.08)  # Seconds per micro-batch, by worker.
 
 
-def job(workload: str, steps: int, pace: str | None = None) -> instep.Job:
+def job(workload: str, steps: int, pace: str | None = None, compiled: bool = False) -> instep.Job:
     """While the file `pace` exists, each micro-batch also sleeps for the seconds that it holds."""
     workloads = {"reference": reference, "uneven": uneven, "sleepy": sleepy, "noisy": noisy}
     workloads |= {"classifier": classifier, "wide": wide, "narrow": narrow, "idle": idle}
     plain = (workloads | {"convolutional": convolutional, "transformer": transformer})[workload](
         steps
     )
+    plain = dataclasses.replace(plain, compile=compiled)
     if pace is None:
         return plain
 

@@ -114,7 +114,7 @@ def test_a_deal_sums_to_at_most_a_node_for_each_bit_of_a_share(members):
 def test_posted_sums_give_the_same_bits_and_wait_for_their_readers(alone):
     inline = Inline(job(), 3)
     postings = [
-        Postings(group.spare, rank, member.replica.layout)
+        Postings(group.spare, rank, member.replica.layout, group.rest)
         for rank, (group, member) in enumerate(zip(inline.groups, inline.members, strict=True))
     ]
 

@@ -11,6 +11,7 @@ from instep.errors import JobError
 
 ALIGNMENT = 16  # Elements. Every gradient and every slice starts on a cache line.
 _LARGE = 2**19  # Elements. Such a gradient is a vector by itself, and is sent without a copy.
+_WIDE = (torch.float32, torch.float64)
 
 
 class _Place(NamedTuple):
@@ -68,17 +69,19 @@ class Layout:
                 raise JobError(f"{name} was frozen when the run began, and now has a gradient")
         tally, seen = Tally(), set()
         for number, parameter in enumerate(self.parameters):
-            if parameter.grad is None:
+            if (gradient := parameter.grad) is None:
                 continue
-            gradient = parameter.grad.to(summing_dtype(parameter.dtype))
+            if gradient.dtype not in _WIDE:
+                gradient = gradient.to(summing_dtype(gradient.dtype)).resolve_conj()
             if gradient.is_sparse:
                 tally.loose[number] = gradient.coalesce() * factor
                 continue
-            gradient = gradient.resolve_conj().resolve_neg()
+            if gradient.is_neg():
+                gradient = gradient.resolve_neg()
             # Autograd can hand two parameters views of one tensor, and tallies add in place.
-            if gradient.untyped_storage().data_ptr() in seen:
+            if (address := gradient.untyped_storage().data_ptr()) in seen:
                 gradient = gradient.clone()
-            seen.add(gradient.untyped_storage().data_ptr())
+            seen.add(address)
             (tally.dense if number in self._places else tally.loose)[number] = gradient
         if factor != 1:
             for gradient in (*tally.dense.values(), *tally.loose.values()):

@@ -3,7 +3,7 @@ micro-batch can be done anywhere, or twice, and gives the same tally."""
 
 import importlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -285,9 +285,9 @@ class Passes:
     def _seed(self, purpose: str, spec: Spec) -> None:
         seed_generators(self._plan.seed_for(purpose, spec), self._replica.device)
 
-    def _autocast(self) -> torch.autocast:
+    def _autocast(self) -> AbstractContextManager[object]:
         dtype = AUTOCAST.get(self._job.precision)
-        return torch.autocast(self._replica.device.type, dtype, enabled=dtype is not None)
+        return nullcontext() if dtype is None else torch.autocast(self._replica.device.type, dtype)
 
     @property
     def _predictor(self) -> Callable[[Any, Any], Any]:

@@ -159,7 +159,9 @@ class Replica:
     def step_optimizer(self, gradients: dict[int, Tensor]) -> None:
         for number, gradient in gradients.items():
             parameter = self.layout.parameters[number]
-            parameter.grad = gradient.to(parameter.dtype)
+            parameter.grad = (
+                gradient if gradient.dtype == parameter.dtype else gradient.to(parameter.dtype)
+            )
         step_in_blocks(self.optimizer)
         self.layout.clear()
 
@@ -181,8 +183,10 @@ def _elements(gradient: Tensor) -> Tensor:
 
 
 def norms_of(gradients: dict[int, Tensor]) -> list[float]:
-    norms = [torch.linalg.vector_norm(_elements(g)).double() for g in gradients.values()]
-    return torch.stack([norm.to(norms[0].device) for norm in norms]).tolist() if norms else []
+    norms = [torch.linalg.vector_norm(_elements(gradient)) for gradient in gradients.values()]
+    if all(norm.is_cpu for norm in norms):
+        return [norm.item() for norm in norms]
+    return torch.stack([norm.to(norms[0].device, torch.float64) for norm in norms]).tolist()
 
 
 def _schedule(scheduler: Any) -> dict[str, Any]:

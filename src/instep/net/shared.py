@@ -33,6 +33,9 @@ class Board:
     def span(self, offset: int, size: int) -> Tensor:
         return self._bytes[offset : offset + size]
 
+    def clear(self) -> None:
+        self._memory.madvise(mmap.MADV_REMOVE)
+
     def read(self, offset: int, size: int) -> bytes:
         return self._memory[offset : offset + size]
 
@@ -79,6 +82,11 @@ class SharedGroup:
             board = self.neighbours[peer][self._turn]
             for target, offset in zip(targets, heard[peer].tolist()[1:], strict=True):
                 target.view(torch.uint8).copy_(board.span(offset, target.nbytes))
+
+    def rest(self) -> None:
+        """Give back the memory of past swaps. Every member must have ended them."""
+        for board in self._own[:2]:
+            board.clear()
 
     def close(self) -> None:
         for boards in (self._own, *self.neighbours.values()):

@@ -111,7 +111,7 @@ class Exchanger(threading.Thread):
         elif 1 < len(set(machines)) < size:
             group = SharedGroup(self._link, self.rank, size)
         if isinstance(group, SharedGroup) and group.spare and self._device.type == "cpu":
-            self.postings = Postings(group.spare, self.rank, self._layout)
+            self.postings = Postings(group.spare, self.rank, self._layout, group.rest)
         return Seat(group, self.rank, machines, self._layout, self._device)
 
     def _serve(self, seat: Seat | None) -> bool:

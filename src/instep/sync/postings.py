@@ -10,7 +10,7 @@ member posts again until all have read the round before.
 
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 import torch
@@ -30,7 +30,11 @@ _CPU = torch.device("cpu")
 
 
 class Postings:
-    def __init__(self, boards: Mapping[int, Board], rank: int, layout: Layout) -> None:
+    def __init__(
+        self, boards: Mapping[int, Board], rank: int, layout: Layout, at_first: Callable[[], None]
+    ) -> None:
+        """`at_first` is called once postings have taken over from exchanges."""
+        self._at_first = at_first
         self._boards, self._rank, self._layout = boards, rank, layout
         self._heads = {r: board.span(0, 24).numpy().data.cast("q") for r, board in boards.items()}
         self._vectors = layout.vectors
@@ -83,6 +87,8 @@ class Postings:
             count, [(n, indexes[r][n][1]) for n, r in nodes], flats, self._layout, _CPU
         )
         self._heads[self._rank][0] += 1
+        if self._heads[self._rank][0] == 1:
+            self._at_first()
         self.forget()
         return total
 
