@@ -2,8 +2,9 @@
 backward pass, gradients that are views of its buckets, and no broadcast of buffers. It indexes the
 tensors once per micro-batch, as instep does. Each rank logs its steps in FOLDER/RANK.
 
-Usage: ddp.py WORKLOAD STEPS FOLDER [alone], with RANK and WORLD_SIZE set. With `alone`, each rank
-is a plain loop over its share of the work, and sends nothing.
+Usage: ddp.py WORKLOAD STEPS FOLDER [MODE], with RANK and WORLD_SIZE set. In the mode `alone`, each
+rank is a plain loop over its share of the work, and sends nothing. In the mode `samples`, it loads
+with an ordinary DataLoader.
 """
 
 import contextlib
@@ -14,11 +15,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import workloads
-from peer_loop import StepLog, own_batches
+from peer_loop import StepLog, endless_micro_batches, own_batches
 from torch.nn.parallel import DistributedDataParallel
 
 
-def main(workload: str, steps: int, folder: str, alone: str = "") -> None:
+def main(workload: str, steps: int, folder: str, mode: str = "") -> None:
+    alone = mode == "alone"
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     gpus = torch.cuda.device_count()
     device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
@@ -34,6 +36,9 @@ def main(workload: str, steps: int, folder: str, alone: str = "") -> None:
         )
         held_back = model.no_sync
     shares, log = own_batches(job, rank, size), StepLog(Path(folder, str(rank)))
+    if mode == "samples":
+        count = job.batch_size // job.micro_batch_size // size
+        shares = zip(*[endless_micro_batches(job, seed=rank)] * count, strict=True)
     for step in range(1, steps + 1):
         batches = next(shares)
         for batch in batches:

@@ -43,21 +43,21 @@ def step_ends_of_instep(
     return ends_in(folder)
 
 
-def ddp_command(workload: str, steps: int, folder: Path, alone: bool = False) -> list[str]:
+def ddp_command(workload: str, steps: int, folder: Path, mode: str = "") -> list[str]:
     return [
         sys.executable,
         str(HERE / "ddp.py"),
         workload,
         str(steps),
         str(folder),
-        *["alone"] * alone,
+        mode,
     ]
 
 
 def step_ends_of_ddp(
-    workload: str, steps: int, workers: int, folder: Path, alone: bool = False
+    workload: str, steps: int, workers: int, folder: Path, mode: str = ""
 ) -> list[float]:
-    for rank in start_ranks(ddp_command(workload, steps, folder, alone), workers):
+    for rank in start_ranks(ddp_command(workload, steps, folder, mode), workers):
         output_of(rank)
     return ends_in(folder / "0")
 

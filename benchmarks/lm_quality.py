@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from figures import head, row
 
 import instep
 from instep.recipes import lm
@@ -43,9 +44,8 @@ def main(out: Path) -> bool:
     tokens = sum(step["weight"] for step in result.history)
     print(f"{STEPS} steps on {tokens:,.0f} tokens, in {seconds:.0f} s from launch to export")
     print(f"perplexity of {last['weight']:,.0f} held-out tokens")
-    print(f"  before                    {before:.3f}")
-    print(f"  after                     {after:.3f}")
-    print(f"  after, by transformers    {again:.3f}")
+    head("Before", "After", "After, by `transformers` from the export")
+    row(*(f"{figure:.2f}" for figure in (before, after, again)))
     return after < before and math.isclose(after, again, rel_tol=1e-4)
 
 

@@ -66,7 +66,7 @@ def ddp(work: Workload, cable: Wire | None, folder: Path) -> Running:
 
 def alone(work: Workload, cable: Wire | None, folder: Path) -> Running:
     """Each rank has an even share of a step's work, so the mean of their speeds is the limit."""
-    ranks = start_ranks(ddp_command(work.job, ENDLESS, folder, alone=True), work.workers)
+    ranks = start_ranks(ddp_command(work.job, ENDLESS, folder, "alone"), work.workers)
     return Running(ranks, lambda: [ends_in(folder / str(rank)) for rank in range(work.workers)])
 
 

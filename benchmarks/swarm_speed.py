@@ -23,7 +23,7 @@ def training(system: str) -> tuple[float, list[int]]:
     """Samples/s, and the size of each epoch."""
     with scratch() as folder:
         if system == "DDP":
-            ends = step_ends_of_ddp("reference", 120, 2, folder)[WARM_UP:]
+            ends = step_ends_of_ddp("reference", 120, 2, folder, "samples")[WARM_UP:]
             return (len(ends) - 1) * TARGET_SIZE / (ends[-1] - ends[0]), [TARGET_SIZE]
         environment = worker_environment(threads=1) | _modules(system)
         ranks = run_ranks(folder, [SCRIPT, f"{system}_training"], [[], []], environment)

@@ -5,7 +5,6 @@ A finished batch waits in an anonymous file whose descriptor is sent to the work
 never blocks on a full pipe, and a kill leaves no file behind.
 """
 
-import gc
 import os
 import signal
 import socket
@@ -156,7 +155,6 @@ class _Process:
         status = 1
         try:
             torch.set_num_threads(1)
-            gc.set_threshold(700)  # It was held back while the worker started.
             # On a full machine, load while the worker waits rather than while it computes.
             os.nice(5)
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It ends with its worker.

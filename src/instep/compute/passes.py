@@ -268,16 +268,11 @@ class Passes:
             batch = self._load(spec)
         self._seed("forward", spec)
         if self._job.compile:
-            function = self._compiled.get(id(function)) or self._compile(function)
+            if id(function) not in self._compiled:
+                self._compiled[id(function)] = compiled(function)
+            function = self._compiled[id(function)]
         with self._timed("forward"), self._autocast():
             return function(self._model, batch)
-
-    def _compile(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        """Dynamic shapes, or falling back to eager code, would make a micro-batch's bits depend on
-        which others this worker has seen."""
-        config: Any = importlib.import_module("torch._dynamo.config")
-        config.fail_on_recompile_limit_hit, config.recompile_limit = True, _MOST_COMPILED
-        return self._compiled.setdefault(id(function), torch.compile(function, dynamic=False))
 
     def _rows(self, source: str, returned: Any, spec: Spec) -> Rows:
         return _detached(read_rows(source, returned, self._plan.size(spec)), self._replica.device)
@@ -322,6 +317,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
+
+
+def compiled(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Dynamic shapes, or falling back to eager code, would make a micro-batch's bits depend on
+    which others this worker has seen."""
+    config: Any = importlib.import_module("torch._dynamo.config")
+    config.fail_on_recompile_limit_hit, config.recompile_limit = True, _MOST_COMPILED
+    return torch.compile(function, dynamic=False)
 
 
 def check_differentiable(mean: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""A worker's time by phase. On a GPU it is the stream's, which only `take` waits for."""
+"""A worker's time by phase. On a GPU it is the stream's, which timing does not wait for."""
 
 import time
 from collections import defaultdict
@@ -36,6 +36,11 @@ class Stopwatch:
         self._settle()
         seconds, self._seconds = dict(self._seconds), defaultdict(float)
         return seconds
+
+    def wait(self) -> None:
+        """Until a GPU has done all that was timed."""
+        if self._on_gpu:
+            self._settle()
 
     def _mark(self) -> Any:
         if not self._on_gpu:

@@ -21,7 +21,7 @@ from instep.launch.source import Source
 from instep.net.peers import Peer
 from instep.plan import Progress
 from instep.report.records import History
-from instep.state.checkpoints import Origin
+from instep.state.checkpoints import Checkpoint, Origin
 from instep.state.streams import OpenFile
 
 
@@ -48,13 +48,13 @@ class EngineRun(Launcher[Host]):
             options = dataclasses.replace(options, storage=Storage(), reach=reach)
         super().__init__(source, options, history)
         self._choice = choice
-        self._newest: a.Save | None = None  # Without a folder, this is the only checkpoint.
+        self._unwritten: a.Save | None = None  # Without a folder, this is the only checkpoint.
+        self._lent: a.Save | Checkpoint | None = None  # It stays open while a crew may read it.
         self._assembled: list[str] = []
 
     def begin(self, names: list[str]) -> m.Begin:
-        if self._newest is None and (checkpoint := self._stored()) is not None:
-            self._newest = a.Save(checkpoint.progress, checkpoint.snapshot)
-        newest, storage = self._newest, self._options.storage
+        self._lent = newest = self._unwritten or self._stored()
+        storage = self._options.storage
         return m.Begin(
             names=names,
             progress=newest.progress if newest else Progress(),
@@ -66,9 +66,9 @@ class EngineRun(Launcher[Host]):
 
     def keep(self, saved: m.Saved) -> None:
         if saved.path is not None:
-            self._newest = a.Save(saved.progress, OpenFile(saved.path))
+            self._unwritten, self._lent = a.Save(saved.progress, OpenFile(saved.path)), None
             if self._outputs.store is not None:
-                self._outputs.store.save(saved.progress, self._newest.snapshot)
+                self._outputs.store.save(saved.progress, self._unwritten.snapshot)
 
     def outcome(self, trained: m.Trained) -> a.Outcome:
         return a.Outcome(trained.step, trained.digest, False, OpenFile(trained.path), False)
@@ -102,7 +102,9 @@ class EngineRun(Launcher[Host]):
         if (names := self._crew.standing()) != self._assembled:
             self._assembled = names
             inputs = [*inputs, Assembled(names)]
-        end = super()._handle(inputs, now)
+        end, store, unwritten = super()._handle(inputs, now), self._outputs.store, self._unwritten
+        if unwritten and store and store.saved_step == unwritten.progress.step:
+            self._unwritten = None
         if self._host.uplink is not None:
             self._entrance.arrived()
         return end

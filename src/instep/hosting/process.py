@@ -34,7 +34,6 @@ from instep.report.capture import Capture
 from instep.state import weights
 
 _LOGS_EVERY = 0.2  # Seconds.
-_USUAL_THRESHOLD = 700  # Of the garbage collector, which `boot.py` holds back.
 
 
 class Loaded(NamedTuple):
@@ -50,6 +49,7 @@ class Loaded(NamedTuple):
     ) -> tuple[Replica, m.Hello]:
         replica = make(self.job, self.device)
         weights.check_storable(replica.model)
+        gc.freeze()
         facts = self._facts(replica.model)
         identity = facts.identity | {
             "optimizer": type(replica.optimizer).__name__,
@@ -189,8 +189,6 @@ class Line:
 
     def greet(self, hello: m.Hello, deliver: Callable[[Any], None]) -> None:
         """From here on `deliver` gets the host's messages, on the link's thread."""
-        gc.freeze()
-        gc.set_threshold(_USUAL_THRESHOLD)
         self.open(deliver)
         self.send(hello)
         signal.signal(signal.SIGTERM, lambda *_: self.send(m.Retiring()))

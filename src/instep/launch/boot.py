@@ -1,14 +1,12 @@
 """The script that a worker process starts as. It is run by path and needs only the standard
 library, so that it can take on the launcher's import path before anything else is imported."""
 
-import gc
 import importlib
 import json
 import os
 import sys
 
 if __name__ == "__main__":
-    gc.set_threshold(200_000)  # Until the job is loaded. Importing torch makes no garbage.
     boot = json.loads(sys.stdin.buffer.readline())
     os.dup(0)  # The launcher's lifeline stays open, out of the reach of a job that reads its input.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

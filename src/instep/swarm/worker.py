@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from instep.compute.batches import LoadError
-from instep.compute.passes import AUTOCAST, Passes, differentiate
+from instep.compute.passes import AUTOCAST, Passes, compiled, differentiate
 from instep.compute.replica import Replica
 from instep.compute.returns import read_loss
 from instep.compute.seeding import seed_generators
@@ -74,6 +74,8 @@ class Worker:
     ) -> None:
         self._replica, self._loader, self._send, job = replica, loaded.loader, line.send, loaded.job
         self._plan, self._stopwatch = loaded.plan, Stopwatch(replica.device)
+        assert not isinstance(job.loss, BatchLoss)
+        self._loss = compiled(job.loss) if job.compile else job.loss
         self._own_plan = own_plan(self._plan, loaded.orders.name)
         stored = snapshot.restore(replica, b"".join(enter.pieces)) if enter.pieces else None
         enter.pieces.clear()
@@ -133,7 +135,7 @@ class Worker:
             batch = self._load(spec)
         seed_generators(self._own_plan.seed_for("forward", spec), replica.device)
         with timed("forward"), torch.autocast(replica.device.type, dtype, dtype is not None):
-            mean, tally = read_loss(replica.job.loss(replica.model, batch), samples)  # type: ignore[operator]
+            mean, tally = read_loss(self._loss(replica.model, batch), samples)
         if tally.weight:
             with timed("backward"):
                 differentiate(mean, replica.loss_scale)

@@ -76,6 +76,7 @@ class Worker:
         self._piece, start = piece, time.perf_counter()
         try:
             tally = self._pass(piece.round, piece.round.spec(piece.number))
+            self._stopwatch.wait()
         except InstepError:
             raise
         except Exception as error:  # noqa: BLE001 - The job may raise anything, and a retry may do.
