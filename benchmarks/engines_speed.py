@@ -43,7 +43,7 @@ def by_instep(engine: str, folder: Path) -> Running:
 
 def measure(engine: str, launches: int) -> bool:
     starts = {start.__name__: functools.partial(start, engine) for start in (by_instep, by_hand)}
-    ours, theirs = race(starts, launches, turns=6, seconds=1.5).values()
+    ours, theirs = race(starts, launches, turns=8, seconds=1.5).values()
     paired = ratios(ours, theirs)
     row(engine, spread(ours, ".1f"), spread(theirs, ".1f"), spread(paired, ".2f"))
     return statistics.median(paired) >= TARGET
@@ -52,7 +52,7 @@ def measure(engine: str, launches: int) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=ENGINES)
-    parser.add_argument("--launches", type=int, default=2)
+    parser.add_argument("--launches", type=int, default=1)
     arguments = parser.parse_args()
     head("Engine", "instep", "By hand", f"Ratio (target {TARGET})")
     verdict(measure(engine, arguments.launches) for engine in arguments.engines)

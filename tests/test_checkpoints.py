@@ -100,7 +100,7 @@ def test_a_cut_off_upload_is_neither_read_nor_kept(ftp):
     checkpoints.save(Checkpoint(origin, Progress(step=1), [b"one"]))
     (folder / "step-000000002").mkdir()
     (folder / "step-000000002/state.safetensors").write_bytes(b"t")
-    assert checkpoints.newest(pytest.fail).snapshot == [b"one"]
+    assert list(checkpoints.newest(pytest.fail).snapshot) == [b"one"]
     checkpoints.save(Checkpoint(origin, Progress(step=3), [b"three"]))
     assert sorted(path.name[-1] for path in folder.iterdir()) == ["1", "3"]
 

@@ -120,7 +120,7 @@ HANDOVER = """
     from dataclasses import replace
     from torch.distributed import TCPStore
     from instep.errors import RunError
-    from instep.launch import cluster
+    from instep.launch import rank as cluster
     from jobs import wait_until
 
     agent = TCPStore("127.0.0.1", 0, is_master=True)
@@ -165,7 +165,7 @@ HANDOVER = """
     assert second.fetch(lambda: None) == "ticket"
     wait_until(lambda: is_over() and not listening())
 
-    cluster._FETCH_MINUTES = 0.001
+    cluster.FETCH_MINUTES = 0.001
     with pytest.raises(RunError, match="rank 1 got no ticket from rank 0 at node:20000"):
         second.fetch(lambda: None)
 """

@@ -69,8 +69,7 @@ def test_synchronous_checkpoints_move_between_strategies_and_numbers_of_shards(t
     assert [(r["step"], r["samples"]) for r in last.evaluations] == [(3, 21), (6, 21), (9, 21)]
     first = serve(job(6), consistency="sync")
     assert [r["loss"] for r in first.evaluations] == [r["loss"] for r in middle.evaluations]
-    with pytest.raises(instep.RunError, match="is now bounded or hogwild"):
-        serve(job(12), workers=1, out=tmp_path)
+    assert not serve(job(12), workers=1, out=tmp_path).exact
 
 
 @pytest.mark.parametrize("changes", [{}, {"loss": WHOLE_BATCH}], ids=["mean", "BatchLoss"])

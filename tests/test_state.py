@@ -122,7 +122,7 @@ def folder(tmp_path):
 
 
 def test_a_run_goes_on_from_the_newest_of_two_kept_checkpoints(folder):
-    assert folder.begin(JOB, 10, pytest.fail).snapshot == [b"state 6"]
+    assert list(folder.begin(JOB, 10, pytest.fail).snapshot) == [b"state 6"]
     assert folder.checkpoints.names() == ["step-000000006", "step-000000004"]
     assert [record["step"] for record in read_records(folder.metrics)] == [1, 2, 3, 4, 5, 6]
 

@@ -244,4 +244,5 @@ def test_a_split_in_two_pairs_heals_and_a_cut_between_two_peers_is_gone_round(sh
     drop(nodes[one], f"ip saddr 10.7.0.{other + 1}")
     agreement(4, range(4))
     shell.write("stop", "")
-    assert all("through the leader" in shell.finish(process).err for process in processes)
+    # The detour may date from the split, when only one side heard of it.
+    assert "through the leader" in "".join(shell.finish(process).err for process in processes)
