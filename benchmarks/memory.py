@@ -5,6 +5,8 @@ of 25,000 parameters. Memory that two workers share counts half for each.
 """
 
 import contextlib
+import json
+import os
 import subprocess
 import tempfile
 import time
@@ -43,10 +45,10 @@ def of_instep(workload: str, steps: int) -> list[list[int]]:
         run = launching.start_instep(workload, steps, 2, out)
 
         def training() -> list[psutil.Process]:
-            launcher, made = (
-                psutil.Process(run.pid),
-                (out / "metrics.jsonl").read_bytes().count(b"\n"),
-            )
+            with (out / "metrics.jsonl").open("rb") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - 4096, 0))
+                made = json.loads(file.read().split(b"\n")[-2])["step"]
+            launcher = psutil.Process(run.pid)
             return [launcher, *launcher.children()] * (made < steps - 2)
 
         samples = watch(run, training)

@@ -23,7 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import instep
 from instep.recipes._optimizers import find_adamw
 
-WIDTH, LAYERS = 2048, 64  # 1,074 MB.
+WIDTH, LAYERS = 2048, 32  # 537 MB.
 STATES = [  # Options, workers, the optimizer, and the share of AdamW's state that is expected.
     ("", 2, "adamw", 1),
     ("--zero 1", 2, "adamw", 1 / 2),
