@@ -60,7 +60,7 @@ class DeepSpeedZero(Sharded):
         super().check(replica, choice, device)
         config = _config(replica, choice, size=1)
         note_other_optimizer(choice, type(replica.optimizer).__name__)
-        narrowed = any(config.get(key, {}).get("enabled") for key in ("bf16", "bfloat16", "fp16"))
+        narrowed = any((config.get(k) or {}).get("enabled") for k in ("bf16", "bfloat16", "fp16"))
         for name, module in replica.model.named_modules() if narrowed else ():
             if isinstance(module, _BatchNorm) and any(b.itemsize == 4 for b in module.buffers()):
                 raise JobError(

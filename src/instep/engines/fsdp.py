@@ -31,18 +31,17 @@ class Fsdp(Sharded):
         model, device = replica.model, replica.device
         self._scalars = {n: p for n, p in self._parameters.items() if p.ndim == 0}  # FSDP has none.
         for name, parameter in self._parameters.items():
-            parameter.data = parameter.data.to(
-                device if name in self._scalars else "cpu"
-            ).contiguous()
+            place = device if name in self._scalars else "cpu"
+            parameter.data = parameter.data.to(place).contiguous()
         options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (team.size,))}
         options |= {"ignored_params": set(self._scalars.values())} if self._scalars else {}
         root: Any = Runner(model)
         self._root = root
         self._path: list[int] = []
-        for place, unit in enumerate([*_units(model), self._root]):
+        for number, unit in enumerate([*_units(model), root]):
             unit.register_forward_hook(_without_views)
             fully_shard(unit, **options)
-            unit.register_forward_pre_hook(lambda *_, place=place: self._enter(place))
+            unit.register_forward_pre_hook(lambda *_, number=number: self._enter(number))
         if hasattr(root, "set_reduce_scatter_unused_params"):
             root.set_reduce_scatter_unused_params(True)
         self._runner, self._shards = self._root, dict(model.named_parameters())
@@ -69,7 +68,7 @@ class Fsdp(Sharded):
             elif gradient is not None:
                 self._gradients[number] = gradient.to_local().view(-1)  # type: ignore[attr-defined]
         path, self._path = hash(tuple(self._path)), []
-        return Share(math.hypot(*norms_of(self._gradients)) ** 2, loose, path)
+        return Share(sum(norm * norm for norm in norms_of(self._gradients)), loose, path)
 
     def update(self, reduced: Reduced, wanted: bool) -> float:
         replica = self.replica
@@ -95,10 +94,8 @@ class Fsdp(Sharded):
     def _step(self, vectors: dict[Any, list[Tensor]]) -> None:
         """Without the hooks, which expect tensors of the model's shapes."""
         optimizer = self.replica.optimizer
-        hooks, optimizer._optimizer_step_post_hooks = (
-            optimizer._optimizer_step_post_hooks,
-            OrderedDict(),
-        )
+        hooks = optimizer._optimizer_step_post_hooks
+        optimizer._optimizer_step_post_hooks = OrderedDict()
         with standing_in(optimizer, vectors, self._states):
             step_in_blocks(optimizer)
         optimizer._optimizer_step_post_hooks = hooks

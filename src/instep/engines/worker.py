@@ -3,7 +3,6 @@
 import copy
 import functools
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -90,7 +89,7 @@ class Worker:
         used = functools.reduce(int.__or__, (int.from_bytes(n.used, "little") for n in notes))
         loose = {n: g / self._team.size for n, g in total.loose.items() if used >> n & 1}
         divisor = replica.divisor(total, len(self._plan.batch("train", step)), replica.loss_scale)
-        reduced = Reduced(used, math.fsum(note.squares for note in notes), loose, divisor or 1.0)
+        reduced = Reduced(used, sum(note.squares for note in notes), loose, divisor or 1.0)
         with self._stopwatch("update"):
             result = replica.advance(total, functools.partial(engine.update, reduced))
         engine.gate.used, engine.gate.order = 0, []
