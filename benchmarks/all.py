@@ -23,7 +23,7 @@ def run(name: str) -> bool:
     print(f"{name}.py\n{done.stdout}{done.stderr}", flush=True)
     if done.returncode and ("Traceback" in done.stderr or not done.stdout.strip()):
         return False
-    figures = figures_in(done.stdout)
+    figures = figures_in(done.stdout) + f"![{name}.py's figures]({name}.svg)\n\n" * bool(plot)
     text = _MARKED.sub(
         lambda m: f"{m[1]}{figures}{m[3]}" if m[2] == name else m[0], PAGE.read_text()
     )
