@@ -323,7 +323,7 @@ def test_a_job_that_cannot_be_copied_says_what_to_do():
 
 
 def test_a_compiled_job_has_one_digest_and_the_plain_loops_result():
-    """With the back end that needs no C++ compiler. `benchmarks/exactness.py` uses the default."""
+    """With the back end that needs no C++ compiler."""
 
     def model():
         if worker_name():
