@@ -60,9 +60,6 @@ class Choice(msgspec.Struct, frozen=True):
     def shards_weights(self) -> bool:
         return self.strategy == "fsdp" or self.stage == 3
 
-    def __str__(self) -> str:
-        return self.strategy if self.stage is None else f"{self.strategy} at stage {self.stage}"
-
 
 def check_installed(strategy: str) -> None:
     if strategy in _INSTALL and importlib.util.find_spec(strategy) is None:
