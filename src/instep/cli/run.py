@@ -1,8 +1,7 @@
-"""The `instep` command. It never imports the job, or torch: the workers do."""
+"""`instep train`, `join` and `status`."""
 
 import os
 import secrets
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,10 +10,9 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from instep import api, clip_cli
+from instep import api
 from instep.engines.settings import DeepSpeed
-from instep.errors import InstepError, JobError
-from instep.events import printable
+from instep.errors import JobError
 from instep.hosting.options import (
     DEFAULT_CHECKPOINT_SECONDS,
     DEFAULT_TIMEOUT,
@@ -29,27 +27,6 @@ from instep.net.ticket import find_ticket
 from instep.server.settings import ParameterServer
 from instep.swarm import Averaging
 from instep.sync.settings import ShardedOptimizer
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.add_typer(clip_cli.app, name="clip")
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"instep {version('instep')}")
-        raise typer.Exit
-
-
-@app.callback()
-def instep(
-    _: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Train one PyTorch model on many workers, to the same bits as on one."""
 
 
 def _saving(metavar: str, text: str) -> Any:
@@ -101,7 +78,6 @@ Trust = Annotated[
 ]
 
 
-@app.command()
 def train(
     job: JobName,
     workers: Workers = None,
@@ -182,7 +158,6 @@ def train(
     api.execute(source, options, how)
 
 
-@app.command()
 def join(
     ticket: Annotated[
         str, typer.Argument(metavar="TICKET", help="The ticket's text, or a file that holds it.")
@@ -236,7 +211,6 @@ def join(
     api.execute(source, options, None)
 
 
-@app.command()
 def status(
     run: Annotated[str, typer.Argument(metavar="DIR|TICKET", help="A run folder, or a ticket.")],
     as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
@@ -295,13 +269,3 @@ def _storage(
 def _new_folder(job: str) -> Path:
     runs = Path("runs") if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
     return runs / f"{Path(job).stem}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-
-
-def main() -> None:
-    try:
-        # DeepSpeed's launcher puts this before the command, and says the same in LOCAL_RANK.
-        own = sys.argv[1 + any(word.startswith("--local_rank=") for word in sys.argv[1:2]) :]
-        app(own, prog_name="instep")
-    except InstepError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(1)
