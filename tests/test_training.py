@@ -59,8 +59,13 @@ def meets(model, batch, place):
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 5])
-def test_one_digest_for_any_number_of_workers(workers):
-    result = instep.train(noisy_job(loaders=workers % 3), workers=workers)
+def test_one_digest_for_any_number_of_workers(workers, tmp_path):
+    def loss(model, batch):  # Or one could finish the run while the others' loaders start.
+        (tmp_path / worker_name()).touch()
+        wait_until(lambda: len(os.listdir(tmp_path)) >= min(workers, 2))
+        return classify(model, batch)
+
+    result = instep.train(noisy_job(loaders=workers % 3, loss=loss), workers=workers)
     assert result.digest == digest(result.model) == undisturbed(noisy_job())
     assert result.model[4].weight is result.model[6].weight
     assert [record["step"] for record in result.history] == list(range(1, 13))
@@ -109,28 +114,33 @@ def test_kills_in_forward_and_after_backward_in_the_last_step_change_nothing(tmp
 
 
 @pytest.mark.slow_replacements
-def test_kills_in_the_exchange_and_in_the_update_change_nothing(capsys):
+def test_kills_in_the_exchange_and_in_the_update_change_nothing(tmp_path):
     def optimizer(model):
         from instep.net.shared import SharedGroup
         from instep.sync.postings import Postings
 
-        swap, swaps, post, posts = SharedGroup.swap, [], Postings.post, []
+        swap, swaps, post = SharedGroup.swap, [], Postings.post
+
+        def die_in(place):
+            if first_time(tmp_path / place):
+                die()
 
         def dying_swap(*arguments):
             swaps.append(1)
             if worker_name() == "w0" and len(swaps) == 2:  # Between step 1's two swaps.
-                die()
+                die_in("swap")
             swap(*arguments)
 
         def dying_post(*arguments):
-            posts.append(post(*arguments))
-            if worker_name() == "w1" and len(posts) == 2:  # It has posted, and not said so.
-                die()
-            return posts[-1]
+            posted = post(*arguments)
+            # Only a worker that is dealt work posts, and timing decides which is.
+            if posted and worker_name() != "w2":
+                die_in("post")  # It has not said so.
+            return posted
 
         def dying_update(optimizer, *_):
             if worker_name() == "w2" and optimizer.state[model[0].weight]["step"] == 6:
-                die()
+                die_in("update")
 
         SharedGroup.swap, Postings.post = dying_swap, dying_post
         adam = noisy_job().optimizer(model)
@@ -140,10 +150,8 @@ def test_kills_in_the_exchange_and_in_the_update_change_nothing(capsys):
     result = instep.train(noisy_job(optimizer=optimizer), workers=4)
     assert result.digest == undisturbed(noisy_job())
     counts = [record["workers"] for record in result.history]
-    # A worker posts only in steps that deal it work, so w1's death has no fixed step.
+    assert all((tmp_path / name).exists() for name in ("swap", "post", "update"))
     assert counts[0] == 3 and counts[6] <= 2
-    said = capsys.readouterr().out
-    assert all(f"{name} was killed by SIGKILL" in said for name in ("w0", "w1", "w2"))
 
 
 def test_a_frozen_worker_is_replaced_by_one_that_joins_during_warm_up(tmp_path, capsys):
