@@ -17,12 +17,11 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from instep.compute.norms import Norms, name_of
 
 Values = dict[str, Tensor | None]  # By buffer name. A registered buffer may be None.
 Merge = Callable[[str, Tensor, list[Tensor]], Tensor]
-
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass
@@ -50,7 +49,7 @@ class Buffers:
     def __init__(self, model: nn.Module, merge: Merge | None) -> None:
         self._merge = merge
         self._modules = dict(model.named_modules())
-        self._norms = _Norms(self._modules)
+        self._norms = Norms(self._modules)
         self.settle()
 
     def settle(self) -> None:
@@ -96,9 +95,8 @@ class Buffers:
         for name, value in values.items():
             home = self._homes.get(name)
             if home is not None and value is not None and _fits(value, home):
-                (home.detach_() if home.requires_grad else home).copy_(
-                    value
-                )  # A view cannot detach.
+                # A view cannot detach.
+                (home.detach_() if home.requires_grad else home).copy_(value)
             else:
                 home = _copy(value)
             path, _, key = name.rpartition(".")
@@ -121,9 +119,8 @@ class Buffers:
         afters = [outcome.get(name, before) for outcome in outcomes]
         if before is None or any(a is None or not _fits(a, before) for a in afters):
             return afters[-1]  # A cache that grew: there is nothing to merge.
-        return self._merge(name, before.clone(), [a for a in afters if a is not None]).to(
-            before.dtype
-        )
+        merged = self._merge(name, before.clone(), [a for a in afters if a is not None])
+        return merged.to(before.dtype)
 
     def commit(self, change: Change) -> None:
         if change.norms is not None or change.final or any(change.afters):
@@ -136,80 +133,12 @@ class Buffers:
     def _all(self) -> Iterator[tuple[str, Tensor | None]]:
         for path, module in self._modules.items():
             for key, tensor in module._buffers.items():
-                yield _join(path, key), tensor
+                yield name_of(path, key), tensor
 
     def _read(self, name: str) -> Tensor | None:
         path, _, key = name.rpartition(".")
         tensor: Tensor | None = self._modules[path]._buffers[key]
         return tensor
-
-
-class _Norms:
-    """The running statistics of all BatchNorm layers, as one vector."""
-
-    def __init__(self, modules: dict[str, nn.Module]) -> None:
-        self._layers = {
-            path: module
-            for path, module in modules.items()
-            if isinstance(module, _BatchNorm)
-            and all(module._buffers.get(key) is not None for key in _STATISTICS)
-        }
-        self.names = dict.fromkeys(_join(p, key) for p in self._layers for key in _STATISTICS)
-        self._widths = [2 * layer.num_features for layer in self._layers.values()]
-        self.width = sum(self._widths)
-
-    def settle(self) -> None:
-        if self._layers:
-            self._start, self._start_counts = self._read()
-
-    def measure(self) -> Tensor | None:
-        """The map that led from the step's statistics to the present ones."""
-        if not self._layers:
-            return None
-        now, counts = self._read()
-        if counts == self._start_counts:
-            return None
-        # Without a momentum a layer keeps a plain average, and what moves by an offset is its sum.
-        rows = [
-            (1.0, old, new, new - old)
-            if layer.momentum is None
-            else ((1 - layer.momentum) ** (new - old),) * 2 + (1.0, new - old)
-            for layer, old, new in zip(
-                self._layers.values(), self._start_counts, counts, strict=True
-            )
-        ]
-        table = torch.tensor(rows, dtype=torch.float64, device=now.device)
-        widths = torch.tensor(self._widths, device=now.device)
-        decay, of_start, of_now, updates = table.repeat_interleave(widths, dim=0).T
-        return torch.stack([decay, now * of_now - self._start * of_start, updates])
-
-    def after(self, norms: Tensor) -> Values:
-        values: Values = {}
-        for (path, layer), count, start, (decay, offset, updates) in zip(
-            self._layers.items(),
-            self._start_counts,
-            self._start.split(self._widths),
-            norms.split(self._widths, dim=1),
-            strict=True,
-        ):
-            added = int(updates[0])
-            if not added:
-                continue
-            if layer.momentum is None:
-                end = (start * count + offset) / (count + added)
-            else:
-                end = start * decay + offset
-            statistics = (*end.chunk(2), torch.tensor(count + added))
-            for key, value in zip(_STATISTICS, statistics, strict=True):
-                values[_join(path, key)] = value.to(getattr(layer, key))
-        return values
-
-    def _read(self) -> tuple[Tensor, list[int]]:
-        layers = self._layers.values()
-        device = next(iter(layers)).running_mean.device  # type: ignore[union-attr]
-        statistics = [getattr(layer, key).to(device) for layer in layers for key in _STATISTICS[:2]]
-        counts = torch.stack([getattr(layer, _STATISTICS[2]).to(device) for layer in layers])
-        return torch.cat(statistics).double(), counts.tolist()
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
@@ -218,10 +147,6 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     if flat.stride(0) != 1:
         flat = flat.clone(memory_format=torch.contiguous_format)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-
-
-def _join(path: str, key: str) -> str:
-    return f"{path}.{key}" if path else key
 
 
 def _copy(tensor: Tensor | None) -> Tensor | None:

@@ -11,9 +11,8 @@ from torch import Tensor, optim
 
 State = dict[str, Any]  # Of one parameter.
 
-GRAIN = (
-    256  # Elements. A kernel rounds a tensor's ragged end differently, and 8 bits share a scale.
-)
+# Elements. A kernel rounds a tensor's ragged end differently, and 8 bits share a scale.
+GRAIN = 256
 
 # Each element of a parameter is updated from its own gradient and state alone.
 _ELEMENTWISE = (
