@@ -1,6 +1,7 @@
 """The script that a worker process starts as. It is run by path and needs only the standard
 library, so that it can take on the launcher's import path before anything else is imported."""
 
+import gc
 import importlib
 import json
 import os
@@ -11,4 +12,8 @@ if __name__ == "__main__":
     os.dup(0)  # The launcher's lifeline stays open, out of the reach of a job that reads its input.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.path[:], sys.argv[:] = boot["path"], boot["argv"]
-    importlib.import_module(boot["module"]).main(boot["orders"])
+    gc.disable()  # What imports make is there to stay, so collecting it only takes time.
+    module = importlib.import_module(boot["module"])
+    gc.freeze()
+    gc.enable()
+    module.main(boot["orders"])
