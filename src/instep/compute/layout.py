@@ -1,6 +1,6 @@
 """The parameters that are trained, and where their gradients lie in flat vectors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -109,18 +109,22 @@ class Layout:
     def blank(self, device: torch.device) -> list[Tensor]:
         return [torch.empty(n, dtype=dtype, device=device) for dtype, n in self.vectors]
 
-    def flatten(self, dense: dict[int, Tensor], device: torch.device) -> list[Tensor]:
-        """The gradients as vectors, which may share their memory. Padding is left unwritten."""
+    def flatten(
+        self, dense: dict[int, Tensor], device: torch.device, room: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """The gradients as vectors, which may share their memory. Those that must be copied
+        together go into `room`, if it is given. Padding is left unwritten."""
         ready = {
             self._places[number].vector: dense[number].as_strided((dense[number].numel(),), (1,))
             for number in self._large & dense.keys()
             if dense[number].stride() == self._places[number].strides
         }
+        copied = [number for number, place in self._places.items() if place.vector not in ready]
+        ready = dict(enumerate(room)) | ready
         flats = [
             ready[vector] if vector in ready else torch.empty(n, dtype=dtype, device=device)
             for vector, (dtype, n) in enumerate(self.vectors)
         ]
-        copied = [number for number, place in self._places.items() if place.vector not in ready]
         for number, view in self.views(flats, copied).items():
             if number in dense:
                 view.copy_(dense[number])
@@ -130,10 +134,11 @@ class Layout:
         return flats
 
     def views(self, flats: list[Tensor], numbers: Iterable[int]) -> dict[int, Tensor]:
-        views = {}
+        views, starts = {}, [int(flat.storage_offset()) for flat in flats]
         for number in numbers:
             vector, offset, strides = self._places[number]
-            views[number] = flats[vector].as_strided(self.parameters[number].shape, strides, offset)
+            shape = self.parameters[number].shape
+            views[number] = flats[vector].as_strided(shape, strides, starts[vector] + offset)
         return views
 
 

@@ -51,6 +51,7 @@ class Loader:
         self._ready: dict[Spec, bytes | LoadError] = {}
         self._kept: dict[Spec, bytes] = {}
         self._kept_bytes = 0
+        self._prepared: dict[Spec, Any] = {}
 
     def expect(self, specs: Iterable[Spec]) -> None:
         """Say which specs come next, soonest first. A wrong guess costs only its loading."""
@@ -64,8 +65,17 @@ class Loader:
             for spec in upcoming:
                 self._order(spec)
 
+    def prepare(self, specs: Iterable[Spec]) -> None:
+        """For a worker with nothing to do: gather the first few that need no loader."""
+        self._prepared = {}
+        for spec in islice(specs, _AHEAD):
+            if not self._batches.needs_loading(spec):
+                self._prepared[spec] = self._batches.gather(spec, self._device)
+
     def load(self, spec: Spec, keep: bool = False) -> Any:
         """With `keep`, loading it again before `forget` costs only a copy."""
+        if spec in self._prepared:
+            return self._prepared.pop(spec)
         if not self._batches.needs_loading(spec):
             return self._batches.gather(spec, self._device)
         packed = self._kept.get(spec)

@@ -162,7 +162,7 @@ class Passes:
             share = samples / len(self._plan.batch("train", spec.step))
             differentiate(mean, share * self._replica.loss_scale)
             gradients = self._replica.layout.collect(weight / samples)
-        return tally_of(returned, weight).absorb(gradients)  # Only this waits for a GPU.
+        return tally_of(returned, weight).absorb(gradients)
 
     def _own(self, spec: Spec) -> slice:
         start = spec.number * self._plan.micro_batch_size

@@ -1,7 +1,7 @@
 """A worker's time by phase. On a GPU it is the stream's, which timing does not wait for."""
 
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,8 +13,9 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._device, self._on_gpu = device, device.type == "cuda"
         self._seconds: dict[str, float] = defaultdict(float)
-        self._spans: list[tuple[str, str | None, Any, Any]] = []
+        self._spans: deque[tuple[str, str | None, Any, Any]] = deque()
         self._phase: str | None = None
+        self._waited_at: Any = None
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
@@ -32,15 +33,18 @@ class Stopwatch:
         self._seconds[phase] += seconds
 
     def take(self) -> dict[str, float]:
-        """The seconds since the last call."""
+        """The seconds since the last call. What a GPU has yet to finish counts in the next."""
         self._settle()
         seconds, self._seconds = dict(self._seconds), defaultdict(float)
         return seconds
 
-    def wait(self) -> None:
-        """Until a GPU has done all that was timed."""
+    def wait(self, keep_busy: bool = False) -> None:
+        """Until a GPU has done all that it was given. With `keep_busy`, only what it was given
+        before the last call, so that it has work while the next is prepared."""
         if self._on_gpu:
-            self._settle()
+            before, self._waited_at = self._waited_at, self._mark()
+            if (mark := before if keep_busy else self._waited_at) is not None:
+                mark.synchronize()
 
     def _mark(self) -> Any:
         if not self._on_gpu:
@@ -48,10 +52,9 @@ class Stopwatch:
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(True))
 
     def _settle(self) -> None:
-        spans, self._spans = self._spans, []
-        if self._on_gpu and spans:
-            spans[-1][3].synchronize()
-        for phase, outer, start, end in spans:
+        spans = self._spans
+        while spans and (not self._on_gpu or spans[0][3].query()):
+            phase, outer, start, end = spans.popleft()
             seconds = start.elapsed_time(end) / 1000 if self._on_gpu else end - start
             self._seconds[phase] += seconds
             if outer is not None:

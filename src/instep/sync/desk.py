@@ -78,6 +78,10 @@ class Desk:
     def has_work(self) -> bool:
         return bool(self._queue)
 
+    @property
+    def idle(self) -> bool:
+        return not (self._queue or self._orders)
+
     def next(self) -> Order | Piece:
         """Wait for the computing thread's next task."""
         with self._changed:
@@ -139,11 +143,9 @@ class Desk:
                 self._hand_over(Packing(message, self._exchanger))
             case m.Commit(posted=True) if self._exchanger:
                 self._nodes = message.nodes or self._nodes
-                self._orders.append(self._posted_total(self._exchanger, message))
-                self._enter(None)
+                self._commit(self._posted_total(self._exchanger, message.round), message)
             case m.Commit() if self._total:
-                self._orders.append(replace(self._total, lineage=message.lineage))
-                self._enter(None)
+                self._commit(self._total, message)
             case m.Tell():
                 self._telling = message.round == self._round
                 self._tell()
@@ -171,6 +173,11 @@ class Desk:
                 self._send(m.Pong())
             case _:
                 raise RuntimeError(f"the driver sent {message} out of turn")
+
+    def _commit(self, total: Total, commit: m.Commit) -> None:
+        sent = self._exchanger.take_bytes_sent() if self._exchanger else 0
+        self._orders.append(replace(total, lineage=commit.lineage, bytes_sent=sent))
+        self._enter(None)
 
     def _tell(self) -> None:
         if self._round is not None and (self._untold or self._telling):
@@ -202,14 +209,14 @@ class Desk:
         self._posting_seconds += time.perf_counter() - start
         return posted
 
-    def _posted_total(self, exchanger: Exchanger, commit: m.Commit) -> Total:
+    def _posted_total(self, exchanger: Exchanger, round_: m.Round) -> Total:
         """At once and on this thread, since the others cannot post until it is done."""
         start, self._posting_seconds = time.perf_counter() - self._posting_seconds, 0.0
         if exchanger.postings is None:
             tally = self._forest.root()
         else:
-            tally = exchanger.postings.total(self._nodes, commit.round.ends_step)
-        return Total(commit.round, tally, time.perf_counter() - start, commit.lineage)
+            tally = exchanger.postings.total(self._nodes, round_.ends_step)
+        return Total(round_, tally, time.perf_counter() - start)
 
     def _detach(self, message: m.Detach) -> None:
         """Totals are of no use without the state that they belong to."""

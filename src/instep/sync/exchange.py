@@ -80,6 +80,10 @@ class Adder:
     def __call__(self, left: list[Tensor], right: list[Tensor]) -> list[Tensor]:
         return [self._add(a, b) for a, b in zip(left, right, strict=True)]
 
+    def own(self, vector: Tensor) -> Tensor:
+        """One with its numbers that may be written to."""
+        return vector.clone() if id(vector) in self._kept else vector
+
     def _add(self, left: Tensor, right: Tensor) -> Tensor:
         # Addition commutes to the last bit, so the sum may land in whichever spares a copy.
         if id(right) in self._preferred or id(left) in self._kept:

@@ -11,7 +11,7 @@ import torch
 from instep.compute.layout import Layout
 from instep.compute.tally import Tally
 from instep.events import sendable
-from instep.net.group import CollectiveGroup, Group, LinkGroup, Rendezvous, Swapper
+from instep.net.group import CollectiveGroup, Group, LinkGroup, Rendezvous, Swapper, Transfers
 from instep.net.message import Message
 from instep.net.shared import SharedGroup
 from instep.sync.control.messages import Broken, Publish, Regroup, Round, Tensors
@@ -30,9 +30,22 @@ class Total:
     seconds: float
     lineage: str = ""
     haul: Haul | None = None  # Of a handover, which has no sum.
+    bytes_sent: int = 0
 
 
 _Sums = tuple[Round, list[tuple[Node, int]], dict[Node, Tally]]
+
+
+class _Metered:
+    def __init__(self, group: Swapper) -> None:
+        self._group, self.bytes_sent = group, 0
+
+    def close(self) -> None:
+        self._group.close()
+
+    def swap(self, sends: Transfers, receives: Transfers) -> None:
+        self._group.swap(sends, receives)
+        self.bytes_sent += sum(tensor.nbytes for _, tensor in sends)
 
 
 class Exchanger(threading.Thread):
@@ -53,6 +66,8 @@ class Exchanger(threading.Thread):
         self._regroup, self._layout, self._device, self._report = regroup, layout, device, report
         self._shard_sizes = shard_sizes
         self.postings: Postings | None = None  # For the desk, once the group has formed.
+        self._meter: _Metered | None = None
+        self._counted = 0
         self._store = Rendezvous(self._publish)
         self._link = LinkGroup(self._post)
         self._orders: SimpleQueue[_Sums | Haul | None] = SimpleQueue()
@@ -60,6 +75,12 @@ class Exchanger(threading.Thread):
     @property
     def alone(self) -> bool:
         return len(self._regroup.members) == 1
+
+    def take_bytes_sent(self) -> int:
+        """Since the last call. What is posted counts once, however many read it."""
+        before, self._counted = self._counted, self._meter.bytes_sent if self._meter else 0
+        self._counted += self.postings.bytes_written if self.postings else 0
+        return self._counted - before
 
     def submit(self, round_: Round, nodes: list[tuple[Node, int]], held: dict[Node, Tally]) -> None:
         self._orders.put((round_, nodes, {n: held[n] for n, rank in nodes if rank == self.rank}))
@@ -112,7 +133,8 @@ class Exchanger(threading.Thread):
             group = SharedGroup(self._link, self.rank, size)
         if isinstance(group, SharedGroup) and group.spare and self._device.type == "cpu":
             self.postings = Postings(group.spare, self.rank, self._layout, group.rest)
-        return Seat(group, self.rank, machines, self._layout, self._device)
+        self._meter = _Metered(group)
+        return Seat(self._meter, self.rank, machines, self._layout, self._device)
 
     def _serve(self, seat: Seat | None) -> bool:
         item = self._orders.get()

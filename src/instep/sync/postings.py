@@ -41,6 +41,7 @@ class Postings:
         sizes = [-(-size * dtype.itemsize // 64) * 64 for dtype, size in self._vectors]
         *self._offsets, self._slot_bytes = itertools.accumulate(sizes, initial=0)
         self._views: dict[tuple[int, int], list[Tensor]] = {}
+        self.bytes_written = 0
         self.forget()
 
     def forget(self) -> None:
@@ -58,11 +59,7 @@ class Postings:
         if end > board.size or not self._all_have_read():
             return False
         for node, slot in new.items():
-            flats = self._layout.flatten(sums[node].dense, _CPU) if gradients else []
-            for flat, place in zip(
-                flats, self._slot(self._rank, slot) if flats else (), strict=True
-            ):
-                place.copy_(flat)
+            flats = self._write(sums[node], self._slot(self._rank, slot)) if gradients else []
             self._posted[node] = slot, Note.of(sums[node]), flats
         index = msgspec.msgpack.encode(
             [(n, slot, note) for n, (slot, note, _) in self._posted.items()]
@@ -73,16 +70,23 @@ class Postings:
         head[1], head[2] = end, len(index)
         return True
 
+    def _write(self, tally: Tally, places: list[Tensor]) -> list[Tensor]:
+        flats = self._layout.flatten(tally.dense, _CPU, places)
+        for flat, place in zip(flats, places, strict=True):
+            if flat is not place:
+                place.copy_(flat)
+            self.bytes_written += place.nbytes
+        return flats
+
     def total(self, nodes: Held, gradients: bool) -> Tally:
         """Of a round that is committed. This member's own sums are used up."""
         indexes = {rank: self._index(rank) for rank in {rank for _, rank in nodes}}
         count, flats = nodes[-1][0].stop, []
         if gradients:
             own = {node: self._posted[node][2] for node, rank in nodes if rank == self._rank}
-            others = {n: self._slot(rank, indexes[rank][n][0]) for n, rank in nodes if n not in own}
-            flats = fold(count, (own | others).items(), Adder(itertools.chain(*others.values())))
-            if len(nodes) == 1 and others:
-                flats = [flat.clone() for flat in flats]
+            slots = {node: self._slot(rank, indexes[rank][node][0]) for node, rank in nodes}
+            add = Adder(itertools.chain(*slots.values()))
+            flats = [add.own(flat) for flat in fold(count, (slots | own).items(), add)]
         total = total_of(
             count, [(n, indexes[r][n][1]) for n, r in nodes], flats, self._layout, _CPU
         )

@@ -4,6 +4,7 @@ import copy
 import functools
 import time
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import safetensors.torch
@@ -76,7 +77,7 @@ class Worker:
         self._piece, start = piece, time.perf_counter()
         try:
             tally = self._pass(piece.round, piece.round.spec(piece.number))
-            self._stopwatch.wait()
+            self._stopwatch.wait(keep_busy=self._desk.has_work)
         except InstepError:
             raise
         except Exception as error:  # noqa: BLE001 - The job may raise anything, and a retry may do.
@@ -88,6 +89,15 @@ class Worker:
         elif piece.round.kind is m.Kind.PREDICT:
             self._send(m.Predicted(piece.number, pieces=[codec.dumps(tally.rows.pop())]))
         self._desk.finish(piece, tally, time.perf_counter() - start, moved)
+        if self._desk.idle and piece.round.ends_step:
+            self._prepare(piece)
+
+    def _prepare(self, piece: Piece) -> None:
+        """While the others finish and the commit is on its way, get the next step's batches."""
+        step = piece.round.step + 1
+        specs = takewhile(lambda spec: spec.step == step, self._guess(piece))
+        with self._stopwatch("data"):
+            self._loader.prepare(takewhile(lambda _: self._desk.idle, specs))
 
     def _pass(self, round_: m.Round, spec: Spec) -> Tally:
         match round_.kind:
@@ -120,7 +130,7 @@ class Worker:
         # the driver must know that the micro-batches begin only now.
         brief = time.perf_counter() - start < _BRIEF_UPDATE
         send = self._send_soon if brief and self._desk.has_work else self._send
-        send(m.Applied(round_, record, self._stopwatch.take()))
+        send(m.Applied(round_, record, self._stopwatch.take(), total.bytes_sent))
 
     def _take(self, haul: handover.Haul) -> Record | None:
         with self._stopwatch("update"):
@@ -154,10 +164,15 @@ class Worker:
         yield from map(round_.spec, range(spec.number, piece.number + 1))
         yield from map(round_.spec, piece.following)
         if round_.trains:
-            guess = range(piece.first_deal[-1] + 1) if round_.chained else piece.first_deal
-            for step in range(round_.step + 1, min(round_.step + 3, self._plan.steps + 1)):
-                count = self._plan.micro_batches("train", step)
-                yield from (Spec("train", step, number) for number in guess if number < count)
+            yield from self._guess(piece)
+
+    def _guess(self, piece: Piece) -> Iterator[Spec]:
+        """The next two steps' specs, if they are dealt like this one."""
+        round_ = piece.round
+        guess = range(piece.first_deal[-1] + 1) if round_.chained else piece.first_deal
+        for step in range(round_.step + 1, min(round_.step + 3, self._plan.steps + 1)):
+            count = self._plan.micro_batches("train", step)
+            yield from (Spec("train", step, number) for number in guess if number < count)
 
     def _explain(self, piece: Piece, error: Exception) -> str:
         spec, predicting = piece.round.spec(piece.number), piece.round.kind is m.Kind.PREDICT

@@ -30,6 +30,7 @@ class Journal:
         self._plan, self._emit = plan, emit
         self._entries: deque[_Entry] = deque()
         self._seconds: dict[str, dict[str, float]] = defaultdict(lambda: dict.fromkeys(PHASES, 0.0))
+        self._sent: Counter[str] = Counter()
         self._last_commit = self.now = now  # The driver keeps `now` up to date.
 
     @property
@@ -56,6 +57,7 @@ class Journal:
         """Returns whether this is the first word of the round's result."""
         for phase, seconds in message.seconds.items():
             self._seconds[member][phase] += seconds
+        self._sent[member] += message.bytes_sent
         entry = next((e for e in self._entries if e.round == message.round), None)
         if entry is None:
             return False
@@ -85,6 +87,7 @@ class Journal:
         for member, share in entry.shares.items():
             seconds = self._seconds.pop(member, {})
             members[member] = share | {phase: round(seconds.get(phase, 0.0), 6) for phase in PHASES}
+            members[member]["bytes_sent"] = self._sent.pop(member, 0)
         event = event_for(
             self._plan, entry.round, entry.result, len(members), members, entry.seconds
         )

@@ -165,6 +165,7 @@ class Applied(Message, frozen=True):
     round: Round
     record: Record | None  # None if the round has no result, or the member's state was past it.
     seconds: dict[str, float]  # By phase, since its last report.
+    bytes_sent: int = 0
 
 
 class Exported(Parcel, frozen=True):
