@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from figures import MISSED
+
 HERE = Path(__file__).parent
 PAGE = HERE.parent / "docs/performance.md"
 PLOTTED = ("speed", "overhead")
@@ -21,9 +23,9 @@ def run(name: str) -> bool:
         [sys.executable, HERE / f"{name}.py", *plot], capture_output=True, text=True
     )
     print(f"{name}.py\n{done.stdout}{done.stderr}", flush=True)
-    if done.returncode and ("Traceback" in done.stderr or not done.stdout.strip()):
+    if done.returncode not in (0, MISSED):
         return False
-    figures = figures_in(done.stdout) + f"![{name}.py's figures]({name}.svg)\n\n" * bool(plot)
+    figures = f"{tables_in(done.stdout)}\n" + f"![{name}.py's figures]({name}.svg)\n\n" * bool(plot)
     text = _MARKED.sub(
         lambda m: f"{m[1]}{figures}{m[3]}" if m[2] == name else m[0], PAGE.read_text()
     )
@@ -31,11 +33,8 @@ def run(name: str) -> bool:
     return done.returncode == 0
 
 
-def figures_in(output: str) -> str:
-    """Its tables if it has any, and else all of it as it stands."""
-    if tables := re.findall(r"(?:^\|.*\n)+", output, re.MULTILINE):
-        return "".join(f"\n{table}" for table in tables) + "\n"
-    return f"\n```\n{output}```\n\n"
+def tables_in(output: str) -> str:
+    return "".join(f"\n{table}" for table in re.findall(r"(?:^\|.*\n)+", output, re.MULTILINE))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from clip_data import write_fashion
+from figures import head, row, verdict
 from torch.nn.functional import normalize
 
 import instep
@@ -50,8 +51,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         write_fashion(Path(folder), shards=2)
         small, large = (peak_of_a_worker(f"{folder}/*.tar", size) for size in BATCHES)
-    print(
-        f"InfoNCE of {BATCH:,} by {WIDTH} adds {added:.0f} MB; its logits are {BATCH**2 * 4e-6:.0f}"
-    )
-    print(f"a worker's peak: {small:.0f} MB at batch {BATCHES[0]}, {large:.0f} MB at {BATCHES[1]}")
-    raise SystemExit(0 if added < 1000 and large < 1.5 * small else 1)
+    head("Peak", "MB", "Target")
+    row(f"Added by `info_nce` and its gradients, {BATCH:,} by {WIDTH}", f"{added:.0f}", "1,000")
+    row(f"Of a worker at batch {BATCHES[0]:,}", f"{small:.0f}", "")
+    row(f"Of a worker at batch {BATCHES[1]:,}", f"{large:.0f}", "1.5 times that")
+    verdict([added < 1000, large < 1.5 * small])

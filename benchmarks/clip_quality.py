@@ -11,9 +11,11 @@ import time
 from pathlib import Path
 
 from clip_data import write_emoji, write_fashion
+from figures import head, row, verdict
 from launching import INSTEP, output_of
 
 LOSSES = ("infonce", "infoloob", "cloob", "siglip", "filip")
+RANKS = (1, 5, 10)
 
 
 def train(**settings: object) -> tuple[dict, float]:
@@ -31,33 +33,35 @@ def train(**settings: object) -> tuple[dict, float]:
 
 def digits(folder: Path) -> bool:
     last, seconds = train()
-    print(f"digits: zero-shot {last['zero_shot_top1']:.1%}, in {seconds:.0f} s", flush=True)
+    head("The default digits, zero-shot", "Seconds from launch to exit")
+    row(f"{last['zero_shot_top1']:.1%}", f"{seconds:.0f}")
     return seconds < 90
 
 
 def fashion(folder: Path) -> bool:
     write_fashion(folder)
     zero_shot = {"classes": folder / "classes", "templates": folder / "prompts.txt"}
-    last, seconds = train(data=folder / "*.tar", epochs=6, crop=1, eval_every=10**6, **zero_shot)
-    print(f"fashion: zero-shot {last['zero_shot_top1']:.1%}, in {seconds:.0f} s", flush=True)
+    last, _ = train(data=folder / "*.tar", epochs=6, crop=1, eval_every=10**6, **zero_shot)
+    head("Fashion-MNIST, zero-shot by three unseen prompts", "Target")
+    row(f"{last['zero_shot_top1']:.1%}", "85%")
     return last["zero_shot_top1"] >= 0.85
 
 
 def emoji(folder: Path) -> bool:
     count, met = write_emoji(folder), True
-    chance = "/".join(f"{k / count:.1%}" for k in (1, 5, 10))
-    print(f"emoji: recall at 1/5/10 among {count} held-out pairs, where chance is {chance}")
+    head("Emoji: recall at 1, 5 and 10, in %", "Picture to text", "Text to picture")
+    row("Chance", *[_percent([k / count for k in RANKS])] * 2)
     for loss in LOSSES:
         data = {"data": folder / "train.csv", "val_data": folder / "held-out.csv"}
-        last, seconds = train(loss=loss, epochs=15, eval_every=10**6, **data)
-        ways = {
-            way: [last[f"{way}_r{k}"] for k in (1, 5, 10)]
-            for way in ("image_to_text", "text_to_image")
-        }
-        texts = [f"{way} {'/'.join(f'{r:.1%}' for r in recall)}" for way, recall in ways.items()]
-        print(f"  {loss:9}{', '.join(texts)}, in {seconds:.0f} s", flush=True)
-        met &= all(recall[2] > 3 * 10 / count for recall in ways.values())
+        last, _ = train(loss=loss, epochs=15, eval_every=10**6, **data)
+        ways = [[last[f"{way}_r{k}"] for k in RANKS] for way in ("image_to_text", "text_to_image")]
+        row(f"`{loss}`", *map(_percent, ways))
+        met &= all(recall[2] > 3 * 10 / count for recall in ways)
     return met
+
+
+def _percent(shares: list[float]) -> str:
+    return ", ".join(f"{100 * share:.1f}" for share in shares)
 
 
 if __name__ == "__main__":
@@ -67,4 +71,4 @@ if __name__ == "__main__":
             results.append(
                 {"digits": digits, "fashion": fashion, "emoji": emoji}[name](Path(place))
             )
-    raise SystemExit(0 if all(results) else 1)
+    verdict(results)

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from clip_data import write_fashion
+from figures import head, row, spread, verdict
 from launching import HERE, INSTEP, output_of, records_in
 
 from instep.launch.machine import worker_environment
@@ -45,17 +46,14 @@ def measure(settings: dict) -> bool:
             with tempfile.TemporaryDirectory() as folder:
                 timed = step_ends(settings, Path(folder))[WARM_UP - 1 :]
             values.append((len(timed) - 1) * settings["batch_size"] / (timed[-1] - timed[0]))
-    print(f"batch {settings['batch_size']}: samples/s, median (range) of {RUNS} runs")
-    for system, values in rates.items():
-        spread = f"({min(values):,.0f} to {max(values):,.0f})"
-        print(f"  {system:8}{statistics.median(values):6,.0f} {spread}")
     ratio = statistics.median(rates["instep"]) / statistics.median(rates["DDP"])
-    print(f"  instep / DDP: {ratio:.2f}, for a target of 1", flush=True)
+    row(f"{settings['batch_size']:,}", *map(spread, rates.values()), f"{ratio:.2f}")
     return ratio >= 1
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as data:
         write_fashion(Path(data), shards=2)
+        head("Batch", "instep", "DDP", "Ratio (target 1)")
         met = [measure(settings | {"data": f"{data}/*.tar"}) for settings in SETTINGS]
-    raise SystemExit(0 if all(met) else 1)
+    verdict(met)

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 import pairs
 from cluster import TIMEOUT, Cluster
+from figures import head, row, spread, verdict
 from hosts import Host, poll, scratch, send, wait_for
 
 STEPS_BEFORE, STEPS_AFTER = 15, 12
@@ -97,19 +98,16 @@ def measure(fault: Fault, systems: list[str], runs: int, patience: float, digest
         for system, values in pauses.items():
             if values != [None]:  # One wait in vain is enough.
                 values.append(run(system, fault, delay, patience, digest))
-    print(f"{fault}: seconds of pause, median (range) of {runs} runs")
-    for system, values in pauses.items():
-        note = f", for a target of {fault.target:g}" if system == "instep" else ""
-        print(f"  {system:10}{_describe(values, patience)}{note}", flush=True)
+    row(fault, f"{fault.target:g}", *(_describe(values, patience) for values in pauses.values()))
     return statistics.median(pauses.get("instep", [0.0])) <= fault.target
 
 
 def _describe(values: list[float | None], patience: float) -> str:
     pauses, parts = [value for value in values if value is not None], []
     if pauses:
-        parts.append(f"{statistics.median(pauses):5.2f} ({min(pauses):.2f} to {max(pauses):.2f})")
+        parts.append(spread(pauses, ".2f"))
     if failed := values.count(None):
-        parts.append(f"did not recover within {patience:g} s in {failed} of {len(values)} runs")
+        parts.append(f"no step within {patience:g} s in {failed} of {len(values)} runs")
     return "; ".join(parts)
 
 
@@ -130,10 +128,9 @@ if __name__ == "__main__":
     if "torchft" in arguments.systems and not pairs.TORCHFT.exists():
         parser.error("torchft is not installed: see benchmarks/requirements.txt")
     expected = undisturbed_digest() if "instep" in arguments.systems else ""
+    head("Fault", "Target", *arguments.systems)
     met = [
         measure(FAULTS[name], arguments.systems, arguments.runs, arguments.wait, expected)
         for name in arguments.faults
     ]
-    if expected:
-        print(f"every run of instep ended with the undisturbed digest, {expected}")
-    raise SystemExit(0 if all(met) else 1)
+    verdict(met)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+MISSED = 3  # The exit status of a script that ran to its end, and missed a target.
+
 
 def spread(values: Sequence[float], form: str = ",.0f") -> str:
     """The median, with the range in brackets."""
@@ -23,6 +25,7 @@ def rate(ends: Sequence[float], warm_up: int) -> float:
 
 
 def head(*columns: str) -> None:
+    print()
     row(*columns)
     print("|" + "---|" * len(columns))
 
@@ -32,7 +35,7 @@ def row(*cells: object) -> None:
 
 
 def verdict(met: Iterable[bool]) -> None:
-    raise SystemExit(0 if all(list(met)) else 1)
+    raise SystemExit(0 if all(list(met)) else MISSED)
 
 
 def plot_ratios(bars: Mapping[str, tuple[Sequence[float], float]], path: Path) -> None:

@@ -6,12 +6,11 @@ which perplexity is measured. The model is downloaded.
 
 import math
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 import transformers
-from figures import head, row
+from figures import head, row, verdict
 
 import instep
 from instep.recipes import lm
@@ -37,13 +36,9 @@ def by_transformers(export: Path) -> float:
 def main(out: Path) -> bool:
     sizes = {"context": CONTEXT, "batch_size": BATCH, "micro_batch_size": BATCH // 2}
     job = lm.job(model=MODEL, data=SOURCES, val_data=HELD_OUT, steps=STEPS, **sizes)
-    before, start = instep.evaluate(job, job.model(), workers=2)["perplexity"], time.monotonic()
-    result = instep.train(job, workers=2, out=out)
-    seconds, last = time.monotonic() - start, result.evaluations[-1]
-    after, again = last["perplexity"], by_transformers(out / "export")
-    tokens = sum(step["weight"] for step in result.history)
-    print(f"{STEPS} steps on {tokens:,.0f} tokens, in {seconds:.0f} s from launch to export")
-    print(f"perplexity of {last['weight']:,.0f} held-out tokens")
+    before = instep.evaluate(job, job.model(), workers=2)["perplexity"]
+    after = instep.train(job, workers=2, out=out).evaluations[-1]["perplexity"]
+    again = by_transformers(out / "export")
     head("Before", "After", "After, by `transformers` from the export")
     row(*(f"{figure:.2f}" for figure in (before, after, again)))
     return after < before and math.isclose(after, again, rel_tol=1e-4)
@@ -51,4 +46,4 @@ def main(out: Path) -> bool:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as place:
-        raise SystemExit(0 if main(Path(place)) else 1)
+        verdict([main(Path(place))])

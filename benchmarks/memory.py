@@ -81,7 +81,6 @@ def main() -> list[bool]:
         row(f"{size / 1e6:.1f}", *(f"{share:.1f}" for share in shares[-1]))
     samples = of_instep("classifier", LONG)
     tenth = len(samples) // 10
-    print()
     head(f"MB over {LONG:,} steps", "In the second tenth", "In the last")
     drifts = []
     for title, places in ("The launcher", slice(0, 1)), ("A worker", slice(1, 3)):

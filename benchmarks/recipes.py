@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from figures import head, row, verdict
 from launching import output_of
 
 
@@ -17,13 +18,10 @@ def run(recipe: str) -> tuple[float, float]:
         output_of(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
         seconds = time.monotonic() - start
         last = json.loads((Path(out) / "eval.jsonl").read_text().splitlines()[-1])
-    print(
-        f"{recipe}: {last['accuracy']:.2%} of {last['samples']:,}, in {seconds:.1f} s", flush=True
-    )
+    row(f"`{recipe}`", f"{last['accuracy']:.1%}", f"{seconds:.0f}")
     return last["accuracy"], seconds
 
 
 if __name__ == "__main__":
-    digits_in_time = run("digits")[1] < 30
-    fashion_is_accurate = run("fashion-mnist")[0] >= 0.91
-    raise SystemExit(0 if digits_in_time and fashion_is_accurate else 1)
+    head("Recipe", "Test accuracy", "Seconds from launch to exit")
+    verdict([run("digits")[1] < 30, run("fashion-mnist")[0] >= 0.91])

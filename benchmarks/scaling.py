@@ -8,19 +8,18 @@ import importlib
 import sys
 from pathlib import Path
 
+from figures import head, row, verdict
+
 SIZES = (64, 128, 256, 512, 1000)
 MOST_GROWTH = 1.25  # Of the cost per member, from the smallest size to any other.
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
     work_per_step = importlib.import_module("sim_costs").work_per_step
-    print("members   messages a step (per member)   lines run by the driver's host (per member)")
+    head("Members", "Control messages per member", "Lines that the driver's host runs, per member")
     costs = []
     for size in SIZES:
         messages, lines = work_per_step(size, per_host=4)
         costs.append((messages / size, lines / size))
-        print(f"{size:7,}{messages:18,.0f} ({messages / size:4.1f})", end="")
-        print(f"{lines:39,.0f} ({lines / size:,.0f})", flush=True)
-    growth = max(max(column) / column[0] for column in zip(*costs, strict=True))
-    print(f"the cost per member grows {growth:.2f} times at most")
-    raise SystemExit(0 if growth <= MOST_GROWTH else 1)
+        row(f"{size:,}", f"{messages / size:.1f}", f"{lines / size:,.0f}")
+    verdict(max(column) <= MOST_GROWTH * column[0] for column in zip(*costs, strict=True))

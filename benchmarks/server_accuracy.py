@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from figures import head, row, verdict
 from launching import INSTEP, output_of, records_in
 
 
@@ -15,10 +16,10 @@ def accuracy(strategy: str) -> float:
         output_of(subprocess.Popen([*command, "--out", out], stdout=subprocess.PIPE, text=True))
         last = json.loads((Path(out) / "eval.jsonl").read_text().splitlines()[-1])
         staleness = [record.get("staleness", 0) for record in records_in(Path(out))]
-    note = f"staleness {statistics.mean(staleness):.2f} on average and {max(staleness)} at most"
-    print(f"{strategy}: {last['accuracy']:.2%} of {last['samples']:,}, {note}", flush=True)
+    row(f"`{strategy}`", f"{last['accuracy']:.1%}", f"{statistics.mean(staleness):.1f}")
     return last["accuracy"]
 
 
 if __name__ == "__main__":
-    raise SystemExit(0 if accuracy("server") >= accuracy("sync") - 0.01 else 1)
+    head("Strategy", "Test accuracy", "Staleness of a step's stalest part, on average")
+    verdict([accuracy("server") >= accuracy("sync") - 0.01])

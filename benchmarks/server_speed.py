@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from figures import head, row, spread, verdict
 from launching import HERE, output_of, step_ends_of_instep
 
 from instep.launch.machine import worker_environment
@@ -53,15 +54,13 @@ def measure(consistency: str, runs: int) -> bool:
             with tempfile.TemporaryDirectory() as folder:
                 timed = step_ends(system, consistency, Path(folder))[WARM_UP - 1 :]
             values.append((len(timed) - 1) / (timed[-1] - timed[0]))
-    print(f"{consistency}, {TRAINERS} trainers: steps/s, median (range) of {runs} runs")
-    medians = {system: statistics.median(values) for system, values in rates.items()}
+    ratios = {
+        system: statistics.median(rates["instep"]) / statistics.median(values)
+        for system, values in rates.items()
+    }
     for system, values in rates.items():
-        print(f"  {system:24}{medians[system]:6.2f} ({min(values):.2f} to {max(values):.2f})")
-    ratios = {system: medians["instep"] / medians[system] for system in TARGETS}
-    for system, target in TARGETS.items():
-        print(f"  instep / {system}: {ratios[system]:.2f}, for a target of {target}", flush=True)
-    for system in others:
-        print(f"  instep / {system}: {medians['instep'] / medians[system]:.2f}", flush=True)
+        ratio = "" if system == "instep" else f"{ratios[system]:.2f}"
+        row(f"`{consistency}`", system, spread(values, ".1f"), ratio, TARGETS.get(system, ""))
     return all(ratios[system] >= target for system, target in TARGETS.items())
 
 
@@ -70,5 +69,5 @@ if __name__ == "__main__":
     parser.add_argument("consistencies", nargs="*", default=["sync", "bounded"])
     parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()
-    met = [measure(consistency, arguments.runs) for consistency in arguments.consistencies]
-    raise SystemExit(0 if all(met) else 1)
+    head("Consistency", "System", "Steps/s", "instep beside it", "Target")
+    verdict(measure(consistency, arguments.runs) for consistency in arguments.consistencies)

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import psutil
+from figures import head, row, spread, verdict
 from launching import HERE, INSTEP, output_of, records_in
 
 ROWS, RUNS, STEPS, WARM_UP = (1_000_000, 10_000_000), 3, 1000, 100
@@ -36,12 +37,10 @@ def run(rows: int) -> tuple[float, float, float]:
 
 if __name__ == "__main__":
     runs = [[run(rows) for rows in ROWS] for _ in range(RUNS)]
-    ratios = []
-    for figure, name in enumerate(("ms per step", "a trainer's peak MB", "a server's peak MB")):
-        small, large = ([pair[size][figure] for pair in runs] for size in range(2))
-        ratios.append(statistics.median(large) / statistics.median(small))
-        spans = [
-            f"{statistics.median(v):.1f} ({min(v):.1f} to {max(v):.1f})" for v in (small, large)
-        ]
-        print(f"{name}: {spans[0]} for {ROWS[0]:,} rows, {spans[1]} for {ROWS[1]:,}")
-    raise SystemExit(0 if max(ratios[:2]) <= FLAT else 1)
+    head("Rows", "ms per step", "A trainer's peak, MB", "A server's, as it makes a checkpoint")
+    medians = []
+    for rows, found in zip(ROWS, zip(*runs, strict=True), strict=True):
+        times, trainers, servers = zip(*found, strict=True)
+        medians.append([statistics.median(values) for values in (times, trainers)])
+        row(f"{rows:,}", spread(times, ".1f"), f"{max(trainers):,.0f}", f"{max(servers):,.0f}")
+    verdict(large <= FLAT * small for small, large in zip(*medians, strict=True))

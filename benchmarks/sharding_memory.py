@@ -107,7 +107,6 @@ def main() -> list[bool]:
         row(flags, workers, optimizer, f"{held / 1e6:.2f}", f"{held / whole:.3f}", f"{share:.3f}")
         met.append(held / whole <= 1.15 * share)
     size = 4 * LAYERS * WIDTH * (WIDTH + 1)
-    print()
     head("Options", f"A process's peak on 4 workers, in models of {size / 1e6:,.0f} MB")
     for options in ("--strategy ddp", "--strategy fsdp", "--strategy deepspeed --zero 3"):
         share = (peak_bytes(options, 4, WIDTH) - peak_bytes(options, 4, 8)) / size

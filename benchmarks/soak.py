@@ -8,6 +8,7 @@ import argparse
 
 import soak_faults
 import soak_throughput
+from figures import verdict
 
 PARTS = ["faults", *soak_throughput.WORKERS]
 
@@ -22,10 +23,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"no part {unknown.pop()!r}")
-    met = True
-    for part in arguments.parts:
-        if part == "faults":
-            soak_faults.soak(arguments.faults, arguments.seed)
-        else:
-            met &= soak_throughput.measure(part, arguments.kills)
-    raise SystemExit(0 if met else 1)
+    if "faults" in arguments.parts:
+        soak_faults.soak(arguments.faults, arguments.seed)
+    workloads = [part for part in arguments.parts if part != "faults"]
+    verdict(soak_throughput.measure_all(workloads, arguments.kills))

@@ -2,11 +2,10 @@
 
 import random
 import sys
-import time
-from collections import Counter
 from pathlib import Path
 
 from cluster import Cluster
+from figures import head, row
 from havoc import Havoc, deal_faults
 from hosts import Host, scratch
 from safetensors.numpy import load_file
@@ -19,7 +18,6 @@ def soak(faults: int, seed: int) -> None:
     """Exits with a message if the run differs from an undisturbed one."""
     steps, generator = faults * _STEPS_PER_FAULT + _STEPS_TO_SPARE, random.Random(seed)
     with scratch() as folder:
-        began = time.monotonic()
         (folder / "undisturbed").mkdir()
         undisturbed = Cluster(folder / "undisturbed", "noisy", steps).train(workers=2)
         digest = undisturbed.digest(patience=steps)
@@ -38,13 +36,9 @@ def soak(faults: int, seed: int) -> None:
         cluster.pace(0)
         for host in survivors:
             _check(host, undisturbed, digest, patience=steps)
-        _report(havoc.counts, seed, time.monotonic() - began)
-        samples = sum(record["samples"] for record in undisturbed.records())
-        print(
-            f"each of {len(survivors)} surviving hosts has the undisturbed run's model, and its "
-            f"{steps} steps once each, with their losses and all {samples:,} samples"
-        )
-        print(f"digest {digest}", flush=True)
+        head("Faults", "Count")
+        for kind, count in [*sorted(havoc.counts.items()), ("All", havoc.counts.total())]:
+            row(kind, count)
 
 
 def _check(host: Host, undisturbed: Host, digest: str, patience: float) -> None:
@@ -62,9 +56,3 @@ def _weights(folder: Path) -> dict[str, bytes]:
 
 def _steps(host: Host) -> list[tuple[int, int, float]]:
     return [(record["step"], record["samples"], record["loss"]) for record in host.records()]
-
-
-def _report(counts: Counter[str], seed: int, seconds: float) -> None:
-    print(f"{counts.total()} faults with seed {seed}, in {seconds:.0f} s")
-    for kind, count in sorted(counts.items()):
-        print(f"  {count:4} {kind}")

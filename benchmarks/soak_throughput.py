@@ -10,11 +10,18 @@ import signal
 import time
 
 from cluster import Cluster
+from figures import head, row
 from hosts import Host, scratch, send, wait_for
 
 WORKERS = {"sleepy": 4, "reference": 2}
 INTERVAL, TARGET = 10.0, 0.9
 _ENDLESS, _WARM_UP = 10**6, 20  # Steps.
+
+
+def measure_all(workloads: list[str], kills: int) -> list[bool]:
+    shares = f"Of the live rate (target {TARGET:.0%})", "Of the undisturbed rate"
+    head("Workload", "Workers", "Samples/s", *shares, "Seconds to replace one")
+    return [measure(workload, kills) for workload in workloads]
 
 
 def measure(workload: str, kills: int) -> bool:
@@ -30,11 +37,8 @@ def measure(workload: str, kills: int) -> bool:
     short = sum(_time_to_replace(name, at, records, workers) for name, at in struck.items())
     rate = _rate(records)
     live = (full * (seconds - short) + reduced * short) / seconds
-    print(f"{workload}, {workers} workers: samples/s with {kills} kills in {seconds:.0f} s")
-    print(f"  undisturbed       {full:8,.0f}, and {reduced:,.0f} with a worker fewer")
-    print(f"  the live workers  {live:8,.0f}, with {short / kills:.1f} s to replace one")
-    print(f"  committed         {rate:8,.0f}: {rate / full:.1%} of the undisturbed rate")
-    print(f"  committed / live: {rate / live:.1%}, for a target of {TARGET:.0%}", flush=True)
+    shares = f"{rate / live:.0%}", f"{rate / full:.0%}"
+    row(f"`{workload}`", workers, f"{rate:,.0f}", *shares, f"{short / kills:.1f}")
     return rate / live >= TARGET
 
 

@@ -25,19 +25,19 @@ class Workload(NamedTuple):
     workers: int
     target: float
     beside: str = "DDP"
-    seconds: float = 1.5  # Of a turn.
+    seconds: float = 0.8  # Of a turn.
     megabits: int | None = None  # Then each worker is a host.
 
 
 ALONE = "compute alone"
 WORKLOADS = {
     "reference": Workload("Reference", "reference", 2, 1),
-    "wide": Workload("MLP 784-4096-4096-10", "wide", 2, 1.25, seconds=2.5),
+    "wide": Workload("MLP 784-4096-4096-10", "wide", 2, 1.25, seconds=1.5),
     "convolutional": Workload("Convolutional net", "convolutional", 2, 1),
     "transformer": Workload("Transformer", "transformer", 2, 1),
     "two-hosts": Workload("Reference, two hosts at 1 Gbit/s", "reference", 2, 0.95, megabits=1000),
     "one": Workload("Reference, one worker", "reference", 1, 0.97, ALONE),
-    "uneven": Workload("Uneven, four workers", "uneven", 4, 0.9, ALONE, seconds=3),
+    "uneven": Workload("Uneven, four workers", "uneven", 4, 0.9, ALONE, seconds=2),
 }
 
 
@@ -74,7 +74,7 @@ def measure(work: Workload, launches: int) -> list[float]:
     systems = ({"DDP": ddp} if work.workers > 1 else {}) | {"instep": instep, ALONE: alone}
     with wire(work.megabits) if work.megabits else contextlib.nullcontext() as cable:
         starts = {name: functools.partial(start, work, cable) for name, start in systems.items()}
-        rates = race(starts, launches, turns=int(10 / work.seconds), seconds=work.seconds)
+        rates = race(starts, launches, turns=int(12 / work.seconds), seconds=work.seconds)
     paired = ratios(rates["instep"], rates[work.beside])
     cells = (
         spread(rates[name], ".1f") if name in rates else "" for name in ("instep", "DDP", ALONE)

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import workloads
+from figures import head, row, verdict
 from hosts import scratch, wait_for
 from peer_loop import endless_micro_batches
 from wire import ADDRESSES, collect, leave, wire
@@ -89,21 +90,21 @@ def run(system: str, megabits: float | None, goal: float = 2.0) -> tuple[list, i
 def main() -> bool:
     (*_, (_, synchronous)), their_bytes = run("ddp", None)
     curve, our_bytes = run("swarm", MEGABITS)
-    goal, samples = synchronous - MARGIN, 2 * BATCH * STEPS_PER_EPOCH * EPOCHS
-    print(f"after {samples:,} samples: accuracy, and bytes sent")
-    print(f"  DDP    {synchronous:.2%} {their_bytes:16,}")
-    print(f"  swarm  {curve[-1][1]:.2%} {our_bytes:16,}")
-    print(f"  {their_bytes / our_bytes:.0f} times fewer, for a target of {FEWER_BYTES}", flush=True)
-    print(f"seconds to {goal:.2%} at {MEGABITS} Mbit/s")
-    for system, points in ("swarm", curve), ("DDP", run("ddp", MEGABITS, goal)[0]):
+    goal = synchronous - MARGIN
+    head("System", "Accuracy", "Bytes on the wire", f"Seconds to {goal:.1%} at {MEGABITS} Mbit/s")
+    fewer = f"{our_bytes:,}: {their_bytes / our_bytes:.0f} times fewer (target {FEWER_BYTES})"
+    for system, final, sent, points in (
+        ("DDP in fp32", synchronous, f"{their_bytes:,}", run("ddp", MEGABITS, goal)[0]),
+        ("Swarm", curve[-1][1], fewer, curve),
+    ):
         seconds = next((f"{at:.1f}" for at, accuracy in points if accuracy >= goal), "never")
-        print(f"  {system:7}{seconds}")
+        row(system, f"{final:.1%}", sent, seconds)
     return their_bytes / our_bytes >= FEWER_BYTES and curve[-1][1] >= goal
 
 
 if __name__ == "__main__":
     if len(sys.argv) == 1:
-        raise SystemExit(0 if main() else 1)
+        verdict([main()])
     system, rank, folder = (
         {"ddp": ddp, "swarm": swarm}[sys.argv[1]],
         int(sys.argv[3]),

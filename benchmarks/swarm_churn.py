@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from cluster import Cluster
+from figures import head, row, verdict
 from hosts import Host, scratch, send, wait_for
 from launching import HERE, INSTEP
 
@@ -59,10 +60,7 @@ def with_churn() -> float:
         samples.update({name: member["samples"] for name, member in record["members"].items()})
     if len(samples) != len(SLEEPS):
         raise SystemExit("the last peer came too late to matter")
-    shares = ", ".join(f"{count / samples.total():.0%}" for count in samples.values())
-    print(
-        f"swarm  {accuracy:.2%} after {samples.total():,} samples, of which its peers did {shares}"
-    )
+    row("Swarm", f"{accuracy:.1%}", f"{samples.total() / len(records):.0f}")
     return accuracy
 
 
@@ -70,7 +68,6 @@ if __name__ == "__main__":
     with scratch() as folder:
         host = Cluster(folder, "classifier", STEPS).train(workers=2)
         synchronous = accuracy_of(host)
-        print(
-            f"sync   {synchronous:.2%} after {sum(r['samples'] for r in host.records()):,} samples"
-        )
-    raise SystemExit(0 if with_churn() >= synchronous - MARGIN else 1)
+        head("Strategy", "Test accuracy", "Samples a step")
+        row("`sync`", f"{synchronous:.1%}", host.records()[-1]["samples"])
+    verdict([with_churn() >= synchronous - MARGIN])

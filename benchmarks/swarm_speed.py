@@ -9,6 +9,7 @@ import argparse
 import statistics
 from collections import Counter
 
+from figures import head, row, spread, verdict
 from hosts import scratch
 from launching import HERE, step_ends_of_ddp
 from wire import run_ranks, wire
@@ -40,15 +41,13 @@ def reference(runs: int) -> bool:
     for _ in range(runs):
         for system, values in results.items():
             values.append(training(system))
-    print(f"reference, 2 peers: samples/s, median (range) of {runs} runs; samples per epoch")
+    head("Reference workload", "Samples/s", f"Samples per epoch, for {TARGET_SIZE:,}")
     medians, largest = {}, {}
     for system, values in results.items():
         rates, sizes = [rate for rate, _ in values], [n for _, own in values for n in own]
         medians[system], largest[system] = statistics.median(rates), max(sizes)
-        spread = f"({min(rates):,.0f} to {max(rates):,.0f})"
-        print(f"  {system:10}{medians[system]:8,.0f} {spread}; {min(sizes):,} to {max(sizes):,}")
-    ratio, theirs = (medians[system] / medians["DDP"] for system in ("instep", "hivemind"))
-    print(f"  instep / DDP: {ratio:.2f}, for a target of 0.8; hivemind: {theirs:.2f}", flush=True)
+        row(system, spread(rates), f"{min(sizes):,} to {max(sizes):,}")
+    ratio = medians["instep"] / medians["DDP"]
     return ratio >= 0.8 and largest["instep"] <= TARGET_SIZE + 2 * BATCH
 
 
@@ -59,13 +58,10 @@ def averaging(runs: int) -> bool:
             with wire() as cable, scratch() as folder:
                 ranks = cable.run_pair(folder, [SCRIPT, f"{system}_averaging"], _modules(system))
             values += [max(a[1], b[1]) - max(a[0], b[0]) for a, b in zip(*ranks, strict=True)][1:]
-    print(f"averaging 25M floats: seconds, median (range) of {len(seconds['instep'])} rounds")
-    medians = {system: statistics.median(values) for system, values in seconds.items()}
+    head("Averaging 25M floats", "Seconds")
     for system, values in seconds.items():
-        print(f"  {system:10}{medians[system]:6.2f} ({min(values):.2f} to {max(values):.2f})")
-    ratio = medians["hivemind"] / medians["instep"]
-    print(f"  instep is {ratio:.2f} times as fast, for a target of 2", flush=True)
-    return ratio >= 2
+        row(system, spread(values, ".2f"))
+    return statistics.median(seconds["hivemind"]) >= 2 * statistics.median(seconds["instep"])
 
 
 def _modules(system: str) -> dict[str, str]:
@@ -82,5 +78,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if not HIVEMIND.exists():
         parser.error("hivemind is not installed: see benchmarks/requirements-hivemind.txt")
-    met = [parts[name](arguments.runs) for name in arguments.parts]
-    raise SystemExit(0 if all(met) else 1)
+    verdict(parts[name](arguments.runs) for name in arguments.parts)
