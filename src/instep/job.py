@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -214,10 +215,30 @@ def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 def _check_data(name: str, data: Any) -> None:
     indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if not indexable or isinstance(data, str | bytes):
-        hint = ": pass its .dataset" if hasattr(data, "dataset") else ""
         raise JobError(
             f"{name} must be a data set with __len__ and __getitem__, "
-            f"not a {type(data).__name__}{hint}"
+            f"not a {type(data).__name__}{_remedy(data)}"
         )
     if len(data) == 0:
         raise JobError(f"{name} is empty")
+    if isinstance(data, Mapping):
+        try:
+            data[0]
+        except KeyError:
+            keys = [repr(str(key)) for key in itertools.islice(data, 8)]
+            raise JobError(
+                f"{name} is a {type(data).__name__} with the keys {', '.join(keys)}, and not "
+                f"samples by number: pass one split, such as {name}[{keys[0]}], or make a data "
+                "set of its columns"
+            ) from None
+
+
+def _remedy(data: Any) -> str:
+    if hasattr(data, "dataset"):
+        return ": pass its .dataset"
+    if isinstance(data, Iterable) and not isinstance(data, Sized):
+        return (
+            ". A stream cannot be dealt by index: load it without streaming=True, store it with "
+            "datasets.Dataset.from_generator, or read it in your own loop with instep.Optimizer"
+        )
+    return ""

@@ -3,8 +3,11 @@
 The bytes never leave the worker's own process family, so pickle may carry any object.
 """
 
+import gc
 import io
 import pickle
+import sys
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -23,6 +26,7 @@ _CPU = torch.device("cpu")
 _LARGEST_TABLE = 2**30  # Bytes.
 _TABLE_TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool}
 _TABLE_TYPES |= {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_WRAPPINGS, _WIDEST = 6, 1000  # References deep, and from one object, that a collator is sought.
 
 
 class LoadError(Exception):
@@ -36,6 +40,7 @@ def data_name(spec: Spec) -> str:
 class Batches:
     def __init__(self, job: Job, plan: Plan) -> None:
         self._job, self.plan = job, plan
+        self._collator_seeds = _take_seeds(job.collate)
         # A forked loader has these classes at the same addresses. Naming them by address also
         # covers those that cannot be imported: a notebook's, or a function's own.
         self._classes = _all_classes()
@@ -63,6 +68,8 @@ class Batches:
                     doing = index
                     samples.append(data[index])
             doing = "collating the batch"
+            if self._collator_seeds:
+                seed_generators(self.plan.seed_for(f"collate {self._collator_seeds}", spec), _CPU)
             batch = (self._job.collate or default_collate)(samples)
             doing = "passing the batch to its worker"
             return _Packer(self._classes).pack(batch)
@@ -130,6 +137,39 @@ class _Unpacker(pickle.Unpickler):
             _memory(tensor)[:] = self._view[offset : offset + tensor.nbytes]
             self._tensors[number] = _sent(tensor, self._device).requires_grad_(requires_grad)
         return self._tensors[number]
+
+
+def _take_seeds(collate: Any) -> list[int]:
+    """A `transformers` collator with a `seed` keeps a generator, so its masks would depend on what
+    its process has collated before. This leaves it to the global ones, also inside a wrapper."""
+    module = sys.modules.get("transformers.data.data_collator")
+    if module is None:
+        return []
+    seeds, level, seen = [], [collate], set[int]()
+    for _ in range(_WRAPPINGS):
+        found, level = {id(value): value for value in level if id(value) not in seen}, []
+        seen.update(found)
+        for value in found.values():
+            if issubclass(type(value), module.DataCollatorMixin) and hasattr(value, "generator"):
+                seed = vars(value).setdefault("_instep_seed", getattr(value, "seed", None))
+                if seed is not None:
+                    seeds.append(int(seed))
+                    value.seed = value.generator = None
+            elif len(parts := _parts(value)) <= _WIDEST:
+                level += parts
+    return sorted(seeds)
+
+
+def _parts(value: Any) -> list[Any]:
+    """Of its globals, a function has only those that it names, as it has once it is handed over."""
+    if type(value) is FunctionType:
+        named = [value.__globals__.get(name) for name in _names(value.__code__)]
+        return [*named, *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
+    return [] if issubclass(type(value), ModuleType | type) else gc.get_referents(value)
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(c) for c in code.co_consts if type(c) is CodeType))
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:

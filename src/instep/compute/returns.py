@@ -19,7 +19,8 @@ def weigh(returned: Any, samples: int) -> tuple[Tensor, float]:
     if not 0 <= weight < math.inf:
         raise JobError(f"a Loss's weight must be finite and not negative, not {weight}")
     if weight and not isinstance(loss.mean, Tensor):
-        raise JobError(f"the loss must be a scalar tensor, not a {type(loss.mean).__name__}")
+        kind = type(loss.mean).__name__
+        raise JobError(f"the loss must be a scalar tensor, not a {kind}{_remedy(loss.mean)}")
     if weight and loss.mean.numel() != 1:
         raise JobError(
             f"the loss must be a scalar, but has shape {tuple(loss.mean.shape)}: take its mean"
@@ -51,6 +52,8 @@ def read_rows(source: str, returned: Any, samples: int) -> Rows:
     rows: Rows
     if isinstance(returned, Mapping):
         rows = {str(key): value for key, value in returned.items()}
+        if source == "predict" and getattr(rows.get("loss"), "ndim", None) == 0:
+            del rows["loss"]  # A `transformers` model adds it when the batch has labels.
     else:
         rows = tuple(returned) if isinstance(returned, tuple | list) else returned
     for tensor in tensors_of(rows):
@@ -87,6 +90,12 @@ def concatenate(parts: list[Rows]) -> Rows:
             )
     columns = zip(*map(tensors_of, parts), strict=True)
     return with_tensors(parts[0], [torch.cat(column) for column in columns])
+
+
+def _remedy(mean: Any) -> str:
+    if mean is None:
+        return ". A model output's .loss is None if the batch has no labels"
+    return ": return its .loss" if hasattr(mean, "loss") else ""
 
 
 def _number(name: str, value: Any) -> float:
