@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ from instep.hosting.options import (
 )
 from instep.job import Job
 from instep.net.ticket import find_ticket
+from instep.report.hook import Hook, OnEvent
 from instep.server.settings import ParameterServer
 from instep.swarm import Averaging
 from instep.sync.settings import ShardedOptimizer
@@ -79,6 +81,7 @@ def train(
     listen: str | None = None,
     advertise: str | None = None,
     trust_network: bool = False,
+    on_event: OnEvent | None = None,
 ) -> Result:
     """Train `job` on worker processes, to weights that do not depend on how many there are.
 
@@ -96,6 +99,7 @@ def train(
         listen: `HOST:PORT` at which other machines can `join`, with the folder's `ticket`.
         advertise: A public `HOST:PORT` that leads to `listen`.
         trust_network: Let Gloo and NCCL, which are faster but unprotected, use the network.
+        on_event: `(kind, data)`, called on a thread of its own with each record, as for a tracker.
     """
     settings = strategy if isinstance(strategy, Settings) else None
     options = Options(
@@ -104,7 +108,7 @@ def train(
         strategy=_STRATEGY_OF[type(settings)] if settings else str(strategy),
         threads=threads,
         timeout=timeout,
-        storage=_storage(out, checkpoint_every, checkpoint_seconds, checkpoint_to),
+        storage=_storage(out, checkpoint_every, checkpoint_seconds, checkpoint_to, on_event),
         reach=Reach(listen=listen, advertise=advertise, trust_network=trust_network),
     )
     return _take_part(job, options, settings)
@@ -126,6 +130,7 @@ def join(
     advertise: str | None = None,
     trust_network: bool = False,
     outbound_only: bool = False,
+    on_event: OnEvent | None = None,
 ) -> Result:
     """Add this machine's workers to a run of the same `job`, and stay to its end.
 
@@ -140,7 +145,7 @@ def join(
         trust_network=trust_network,
         outbound_only=outbound_only,
     )
-    storage = _storage(out, checkpoint_every, checkpoint_seconds, checkpoint_to)
+    storage = _storage(out, checkpoint_every, checkpoint_seconds, checkpoint_to, on_event)
     options = Options(
         workers=workers,
         servers=servers,
@@ -152,12 +157,15 @@ def join(
     return _take_part(job, options)
 
 
-def _storage(out: Any, every: int | None, seconds: float, place: Any) -> Storage:
+def _storage(
+    out: Any, every: int | None, seconds: float, place: Any, on_event: OnEvent | None
+) -> Storage:
     return Storage(
         out=None if out is None else Path(out).expanduser(),
         checkpoint_every=every,
         checkpoint_seconds=seconds,
         checkpoint_to=None if place is None else os.fspath(place),
+        hook=None if on_event is None else Hook(on_event),
     )
 
 
@@ -165,6 +173,13 @@ def execute(
     source: Source, options: Options, settings: Settings | None, history: History | None = None
 ) -> Outcome | None:
     """Be one host of a run, under the options' strategy or that of the run which it joins."""
+    with options.storage.hook or contextlib.nullcontext():
+        return _host(source, options, settings, history)
+
+
+def _host(
+    source: Source, options: Options, settings: Settings | None, history: History | None
+) -> Outcome | None:
     from instep.hosting.inspection import ask
 
     about = ask(options.reach.ticket) if options.reach.ticket else None

@@ -24,6 +24,7 @@ from instep.hosting.options import (
 from instep.launch.settings import arguments_for, split_settings
 from instep.launch.source import RECIPES, find_source
 from instep.net.ticket import find_ticket
+from instep.report.hook import find_hook
 from instep.server.settings import ParameterServer
 from instep.swarm import Averaging
 from instep.sync.settings import ShardedOptimizer
@@ -66,6 +67,13 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="An argument for the job function."),
 ]
+OnEvent = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE[:NAME]",
+        help="A file or module whose on_event(kind, data) gets each record, as for a tracker.",
+    ),
+]
 Every = Annotated[int | None, _saving("STEPS", "Save after every so many steps.")]
 Seconds = Annotated[float, _saving("SECONDS", "Save this often, on Ctrl-C and at the end.")]
 Place = Annotated[str | None, _saving("URL", "An fsspec URL or a path, for DIR/checkpoints.")]
@@ -91,6 +99,7 @@ def train(
     settings: Settings = None,
     threads: Annotated[int, typer.Option(metavar="N", help=_THREADS)] = 1,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help=_TIMEOUT)] = DEFAULT_TIMEOUT,
+    on_event: OnEvent = None,
     checkpoint_every: Every = None,
     checkpoint_seconds: Seconds = DEFAULT_CHECKPOINT_SECONDS,
     checkpoint_to: Place = None,
@@ -152,7 +161,7 @@ def train(
         strategy=strategy,
         threads=threads,
         timeout=timeout,
-        storage=_storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to),
+        storage=_storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to, on_event),
         reach=Reach(listen=listen, advertise=advertise, trust_network=trust_network, ray=ray),
     )
     api.execute(source, options, how)
@@ -172,6 +181,7 @@ def join(
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help=_TIMEOUT, show_default="the run's")
     ] = None,
+    on_event: OnEvent = None,
     checkpoint_every: Every = None,
     checkpoint_seconds: Seconds = DEFAULT_CHECKPOINT_SECONDS,
     checkpoint_to: Place = None,
@@ -199,7 +209,7 @@ def join(
         outbound_only=outbound_only,
     )
     source = find_source(job, split_settings(settings or []))
-    storage = _storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to)
+    storage = _storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to, on_event)
     options = Options(
         workers=workers,
         servers=servers,
@@ -255,7 +265,12 @@ def _settings_of(strategy: str, flags: dict[str, Any]) -> api.Settings | None:
 
 
 def _storage(
-    job: str, out: Path | None, every: int | None, seconds: float, place: str | None
+    job: str,
+    out: Path | None,
+    every: int | None,
+    seconds: float,
+    place: str | None,
+    hook: str | None,
 ) -> Storage:
     return Storage(
         out=out or _new_folder(job),
@@ -263,6 +278,7 @@ def _storage(
         checkpoint_every=every,
         checkpoint_seconds=seconds,
         checkpoint_to=place,
+        hook=None if hook is None else find_hook(hook),
     )
 
 

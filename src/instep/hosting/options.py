@@ -6,6 +6,7 @@ from pathlib import Path
 from instep.errors import JobError
 from instep.job import positive_number, whole_number
 from instep.net.ticket import Ticket
+from instep.report.hook import Hook
 
 ENGINES = ("ddp", "fsdp", "deepspeed", "horovod")
 STRATEGIES = ("sync", "server", "swarm", *ENGINES)
@@ -23,11 +24,14 @@ def check_timeout(seconds: float) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Storage:
+    """Where a host puts its records and checkpoints."""
+
     out: Path | None = None
     out_is_made_up: bool = False  # So the ranks of a cluster launcher each have another.
     checkpoint_every: int | None = None
     checkpoint_seconds: float = DEFAULT_CHECKPOINT_SECONDS
     checkpoint_to: str | None = None
+    hook: Hook | None = None
 
     def __post_init__(self) -> None:
         if self.checkpoint_every is not None:

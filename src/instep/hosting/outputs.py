@@ -1,4 +1,4 @@
-"""All that a host shows and stores: the terminal, the history and the run folder.
+"""All that a host shows and stores: the terminal, the user's hook, the history and the run folder.
 
 Of a cluster launcher's ranks, only the first shows anything, and one per disk writes the folder.
 The others *stand by*, and take over both if they come to lead.
@@ -6,7 +6,7 @@ The others *stand by*, and take over both if they come to lead.
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from instep.events import Event, Finished, Started
 from instep.hosting.entrance import Entrance
@@ -44,8 +44,7 @@ class Outputs:
         self._standing_by = False
         self._retry_at = 0.0
         if self._shown:
-            self.reporter.add("the terminal", terminal(progress=training))
-            self.reporter.open()
+            self._show(training)
             self._open_store()
 
     def emit(self, event: Event) -> None:
@@ -85,8 +84,7 @@ class Outputs:
         """For a host that leads. The former writer may take a moment to let go of the folder."""
         if not self._shown:
             self._shown = True
-            self.reporter.add("the terminal", terminal(progress=True), [self._started])
-            self.reporter.open()
+            self._show(True, [self._started])
         if self._standing_by and now >= self._retry_at:
             self._retry_at, self._standing_by = now + _RETRY_SECONDS, False
             checkpoint = self._try_to_begin()
@@ -113,6 +111,12 @@ class Outputs:
         self.reporter.close()
         if self.store is not None:
             self.store.folder.close()
+
+    def _show(self, progress: bool, first: Sequence[Event] = ()) -> None:
+        self.reporter.add("the terminal", terminal(progress), first)
+        if self._storage.hook is not None:
+            self._storage.hook.attach(self.reporter, first)
+        self.reporter.open()
 
     def _open_store(self) -> None:
         if self._storage.out is not None:
