@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,6 +27,16 @@ class _Tracker(ProgressTracker):
     _optimizing = True
 
 
+@dataclass
+class _Notes:
+    """What changes in an `Optimizer`. Lightning runs its methods on a stand-in, which passes on
+    reading an attribute but not setting one."""
+
+    counted: int | None = None  # Samples for the next step.
+    dropped: int = 0
+    loaded: bool = False
+
+
 class Optimizer(torch.optim.Optimizer):
     """Trains `model` together with other peers, each on its own data. See `docs/swarm.md`.
 
@@ -38,7 +49,7 @@ class Optimizer(torch.optim.Optimizer):
     Args:
         inner: Any optimizer of `model`'s parameters.
         target_batch_size: Samples, over all peers, after which an epoch ends with a round.
-        batch_size: For a `step` that is given none.
+        batch_size: For a `step` that is given none, and follows no `count_samples`.
         ticket: Of the swarm to join. Without one a swarm begins, and `ticket` invites to it.
         listen: `HOST:PORT` at which peers on other machines reach this one.
         peer: In place of `ticket` and `listen`, for further options. It is left open.
@@ -76,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
         )
         self.param_groups, self.state = inner.param_groups, holdings.stepper.state
         self._trainee = trainee = Trainee(holdings, model, averaging, clip)
-        self._batch_size, self._dropped, self._loaded = batch_size, 0, False
+        self._batch_size, self._notes = batch_size, _Notes()
         schema, position = trainee.schema(target), m.Position(0, holdings.digest())
         with contextlib.ExitStack() as cleanup:
             self._peer = peer or cleanup.enter_context(Peer(ticket, listen=listen))
@@ -88,6 +99,7 @@ class Optimizer(torch.optim.Optimizer):
             cleanup.callback(self._tracker.close)
             self._cleanup = cleanup.pop_all()
         atexit.register(self.close)
+        self._cleanup.callback(atexit.unregister, self.close)
 
     @property
     def ticket(self) -> str:
@@ -117,12 +129,14 @@ class Optimizer(torch.optim.Optimizer):
         If that ends the epoch, this waits for the round and changes the model. With a
         `batch_size` of 0 it only catches up with the swarm.
         """
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        given = self._batch_size if batch_size is None else batch_size
-        samples, scale = whole_number("batch_size", given, 0), getattr(self, "grad_scale", None)
+        loss = self._evaluate(closure) if closure else None
+        samples, scale = self._take_samples(batch_size), getattr(self, "grad_scale", None)
         self._step(m.Part(samples), samples, 1.0 if scale is None else float(scale))
         return loss
+
+    def count_samples(self, samples: int) -> None:
+        """Add to the `batch_size` of the next `step`, where a framework makes that call."""
+        self._notes.counted = (self._notes.counted or 0) + whole_number("samples", samples, 0)
 
     def pause_updates(self) -> contextlib.AbstractContextManager[None]:
         """For evaluating or saving. The time in here is not taken for a batch's, which the other
@@ -136,9 +150,9 @@ class Optimizer(torch.optim.Optimizer):
         before = self.local_epoch
         with self.pause_updates():
             downloaded = self._rounds.catch_up()
-        if downloaded and self._loaded:
+        if downloaded and self._notes.loaded:
             log.warning("the loaded state, of epoch %d, has given way to the swarm's", before)
-        self._loaded &= self.local_epoch == before and not downloaded
+        self._notes.loaded &= self.local_epoch == before and not downloaded
         if self._tracker.local_progress.epoch != self.local_epoch or not self._trainee.samples:
             self._tracker.update_epoch(self.local_epoch)
         return downloaded
@@ -183,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
             self._trainee.restore(dict(state_dict))
             position = m.Position(state_dict["epoch"], self._holdings.digest())
             self._rounds.start_from(position)
-        self._loaded = True
+        self._notes.loaded = True
         self._peer._wait(lambda: self._rounds.seated)
         self._tracker.update_epoch(self.local_epoch)
 
@@ -194,7 +208,6 @@ class Optimizer(torch.optim.Optimizer):
 
     def close(self) -> None:
         """Leave the swarm, which goes on. A delayed round is applied if it ends in a timeout."""
-        atexit.unregister(self.close)
         book, peer = self._rounds.book, self._peer
         if os.getpid() != peer._pid:
             return
@@ -214,6 +227,27 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("an instep.Optimizer holds connections: save its state_dict instead")
+
+    @torch.enable_grad()
+    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+        """No `GradScaler` passes a closure. Lightning clips in it, unless it expects a scale."""
+        self._step_supports_amp_scaling = False
+        try:
+            return closure()
+        finally:
+            self._step_supports_amp_scaling = True
+
+    def _take_samples(self, given: int | None) -> int:
+        counted, self._notes.counted = self._notes.counted, None
+        for samples in (given, counted, self._batch_size):
+            if samples is not None:
+                return whole_number("batch_size", samples, 0)
+        if self._holdings.gradients():
+            raise JobError(
+                "step needs a batch_size: pass it to step or to instep.Optimizer, or call "
+                "count_samples for each batch, as in Lightning's training_step"
+            )
+        return 0  # The batch was skipped.
 
     @torch.no_grad()
     def _step(self, part: m.Part, weight: float, scale: float) -> bool:
@@ -242,10 +276,10 @@ class Optimizer(torch.optim.Optimizer):
     def _watch(self, finite: bool, scaled: bool) -> None:
         """An overflow is how a `GradScaler` finds its scale."""
         if not finite and not scaled:
-            self._dropped += 1
-            if self._dropped.bit_count() == 1:
+            self._notes.dropped += 1
+            if self._notes.dropped.bit_count() == 1:
                 log.warning(
-                    "gradients that are not finite were left out (%d batches)", self._dropped
+                    "gradients that are not finite were left out (%d batches)", self._notes.dropped
                 )
 
 
