@@ -3,11 +3,9 @@
 The bytes never leave the worker's own process family, so pickle may carry any object.
 """
 
-import gc
+import functools
 import io
 import pickle
-import sys
-from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -17,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from instep.compute.buffers import raw_bytes
+from instep.compute.collators import take_seeds
 from instep.compute.seeding import seed_generators
 from instep.errors import describe
 from instep.job import Job
@@ -26,7 +25,6 @@ _CPU = torch.device("cpu")
 _LARGEST_TABLE = 2**30  # Bytes.
 _TABLE_TYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool}
 _TABLE_TYPES |= {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-_WRAPPINGS, _WIDEST = 6, 1000  # References deep, and from one object, that a collator is sought.
 
 
 class LoadError(Exception):
@@ -40,7 +38,7 @@ def data_name(spec: Spec) -> str:
 class Batches:
     def __init__(self, job: Job, plan: Plan) -> None:
         self._job, self.plan = job, plan
-        self._collator_seeds = _take_seeds(job.collate)
+        self._collator_seeds = take_seeds(job.collate)
         # A forked loader has these classes at the same addresses. Naming them by address also
         # covers those that cannot be imported: a notebook's, or a function's own.
         self._classes = _all_classes()
@@ -139,42 +137,22 @@ class _Unpacker(pickle.Unpickler):
         return self._tensors[number]
 
 
-def _take_seeds(collate: Any) -> list[int]:
-    """A `transformers` collator with a `seed` keeps a generator, so its masks would depend on what
-    its process has collated before. This leaves it to the global ones, also inside a wrapper."""
-    module = sys.modules.get("transformers.data.data_collator")
-    if module is None:
-        return []
-    seeds, level, seen = [], [collate], set[int]()
-    for _ in range(_WRAPPINGS):
-        found, level = {id(value): value for value in level if id(value) not in seen}, []
-        seen.update(found)
-        for value in found.values():
-            if issubclass(type(value), module.DataCollatorMixin) and hasattr(value, "generator"):
-                seed = vars(value).setdefault("_instep_seed", getattr(value, "seed", None))
-                if seed is not None:
-                    seeds.append(int(seed))
-                    value.seed = value.generator = None
-            elif len(parts := _parts(value)) <= _WIDEST:
-                level += parts
-    return sorted(seeds)
-
-
-def _parts(value: Any) -> list[Any]:
-    """Of its globals, a function has only those that it names, as it has once it is handed over."""
-    if type(value) is FunctionType:
-        named = [value.__globals__.get(name) for name in _names(value.__code__)]
-        return [*named, *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__]
-    return [] if issubclass(type(value), ModuleType | type) else gc.get_referents(value)
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(c) for c in code.co_consts if type(c) is CodeType))
-
-
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, a copy to a GPU holds up neither the host nor the kernels before it."""
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    """From pinned memory and on a stream of its own, a copy to a GPU holds up neither the host nor
+    the kernels before it, and runs beside those."""
+    if device.type == "cpu":
+        return tensor
+    computing, copying = torch.cuda.current_stream(device), _side_stream(device)
+    with torch.cuda.stream(copying):
+        moved = tensor.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)  # Or the next copy could get its memory while kernels read it.
+    return moved
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def _table_of(data: Any) -> tuple[tuple[Tensor, ...], Tensor | None] | None:
