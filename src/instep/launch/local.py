@@ -93,9 +93,8 @@ class Pool:
     ) -> None:
         reader = threading.Thread(target=self._relay, args=(name, process.stdout), daemon=True)
         reader.start()
-        with open(held_end, "wb") as pipe:
-            pipe.write(json.dumps(boot).encode() + b"\n")
-            pipe.flush()
+        with open(held_end, "wb"):
+            _write_while(reader, held_end, json.dumps(boot).encode() + b"\n")
             _kill_when_closed(lifeline, process.pid)
             os.close(lifeline)
             code = process.wait()
@@ -111,6 +110,18 @@ class Pool:
                 text = line.rstrip().rpartition(b"\r")[2].decode(errors="replace")
                 if text:
                     self._notify(Log("INFO", text, "output", name))
+
+
+def _write_while(reader: threading.Thread, pipe: int, data: bytes) -> None:
+    """The launcher holds this pipe's other end too, so a worker's death does not break a write.
+    It does end the `reader` of the worker's output."""
+    os.set_blocking(pipe, False)
+    left = memoryview(data)
+    while left and reader.is_alive():
+        try:
+            left = left[os.write(pipe, left) :]
+        except BlockingIOError:
+            reader.join(0.005)
 
 
 def _kill_when_closed(pipe: int, group: int) -> None:
