@@ -310,6 +310,13 @@ def test_a_folder_with_captions_in_any_case_and_encoding(tmp_path):
         everything(tmp_path)
 
 
+def test_names_that_differ_only_in_case_keep_their_own_captions(tmp_path):
+    for number, name in enumerate(["aB", "ab"]):
+        (tmp_path / f"{name}.png").write_bytes(picture(number))
+        (tmp_path / f"{name}.txt").write_text(caption(number))
+    assert everything(tmp_path) == expected(range(2), "PNG")
+
+
 def test_synset_folders_get_their_names(tmp_path):
     for name in "n01440764", "n02123045", "sea_lion":
         (tmp_path / name).mkdir()

@@ -71,7 +71,7 @@ def is_picture(path: Path) -> bool:
 def read_captioned(paths: list[Path], reading: Reading) -> Files:
     """The caption of `cat.jpg` is the first line of `cat.txt` or `cat.jpg.txt`, in any case."""
     texts = {str(path).lower(): path for path in paths if path.suffix.lower() == ".txt"}
-    exact, listed, longer = set(texts.values()), [], 0
+    exact, listed, longer = set(paths), [], 0
     for path in filter(is_picture, paths):
         names = path.with_suffix(".txt"), path.with_name(f"{path.name}.txt")
         found = [n for n in names if n in exact] or [
