@@ -247,6 +247,11 @@ def test_vit_b_32_has_the_size_of_the_original(folder):
     assert sum(parameter.numel() for parameter in model.parameters()) + unlearnt == 151_277_313
 
 
+def test_a_preset_has_its_learning_rate_in_any_case(folder):
+    jobs = (clip.job(data=folder, model=name) for name in (None, "tiny", "Tiny"))
+    assert [job.optimizer(job.model()).defaults["lr"] for job in jobs] == [1e-3] * 3
+
+
 def test_the_same_captions_give_the_same_tokenizer_which_can_spell_anything():
     texts = [caption(number) for number in range(300)]
     first, *others = [learn_tokenizer(texts, 600)() for _ in range(4)]

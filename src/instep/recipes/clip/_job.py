@@ -93,7 +93,8 @@ def job(
         epochs = 10 if data else 25
     total = steps or (epochs or 1) * per_epoch
     pretrained = blueprint.pretrained or (image_encoder is not None and freeze != "both")
-    rate = lr or (2e-5 if pretrained else 1e-3 if (model or "tiny") == "tiny" else 5e-4)
+    tiny = str(model or "tiny").lower() == "tiny"
+    rate = lr or (2e-5 if pretrained else 1e-3 if tiny else 5e-4)
     collate = Collate.of(blueprint.tokenizer(), blueprint.side, blueprint.context)
     contrast = Contrast(objective, scorer)
     checks = Samples(*held, blueprint.side, reading.skip) if held != (None, None) else None
