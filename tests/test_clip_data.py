@@ -24,11 +24,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import instep
-from instep.recipes.clip.data import files, indexing
-from instep.recipes.clip.data.folders import read_classes
-from instep.recipes.clip.data.opening import open_pairs
-from instep.recipes.clip.data.pairs import Pair, Reading
-from instep.recipes.clip.data.pictures import BrokenPictureError, centre, decode
+from instep.recipes.clip._data import files, indexing
+from instep.recipes.clip._data.folders import read_classes
+from instep.recipes.clip._data.opening import open_pairs
+from instep.recipes.clip._data.pairs import Pair, Reading
+from instep.recipes.clip._data.pictures import BrokenPictureError, centre, decode
 from instep.shuffle import shuffled_in_runs
 
 

@@ -38,7 +38,7 @@ def check(
 ) -> None:
     """Load every sample, and report the speed and the bad ones. Exits with 1 if any is bad."""
     with clip._extra_needed():
-        from instep.recipes.clip.data import opening, pairs, tools
+        from instep.recipes.clip._data import opening, pairs, tools
     reading = pairs.Reading(
         skip=True, image_column=image_column, caption_column=caption_column, encoding=encoding
     )
@@ -69,7 +69,7 @@ def pack(
 ) -> None:
     """Write a folder or a table as shuffled WebDataset shards."""
     with clip._extra_needed():
-        from instep.recipes.clip.data import opening, pairs, tools
+        from instep.recipes.clip._data import opening, pairs, tools
     reading = pairs.Reading(
         skip=skip_bad, image_column=image_column, caption_column=caption_column, encoding=encoding
     )

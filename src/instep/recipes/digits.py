@@ -4,6 +4,7 @@ import torch
 
 import instep
 from instep.recipes._classifier import Pictures, classifier_job
+from instep.recipes._sklearn import load_digits
 
 
 def job(
@@ -17,17 +18,7 @@ def job(
     precision: str = "fp32",
 ) -> instep.Job:
     """Trains on four digits in five, and evaluates on the fifth."""
-    try:
-        from sklearn.datasets import load_digits
-    except ImportError:
-        raise instep.JobError(
-            "the digits recipe needs scikit-learn, which instep's `recipes` extra brings: "
-            "pip install scikit-learn"
-        ) from None
-    digits = load_digits()
-    pictures = torch.tensor(digits.images * (255 / 16)).round().byte()
-    labels = torch.tensor(digits.target)
-    held_out = torch.arange(len(labels)) % 5 == 0
+    pictures, labels, held_out = map(torch.tensor, load_digits("the digits recipe"))
     return classifier_job(
         Pictures(pictures[~held_out], labels[~held_out]),
         Pictures(pictures[held_out], labels[held_out]),

@@ -14,7 +14,7 @@ from instep.recipes._hub import load_config, load_tokenizer, load_weights, loadi
 from instep.recipes.clip._tokenizer import learn_tokenizer
 
 
-class Preset(NamedTuple):
+class _Preset(NamedTuple):
     side: int
     patch: int
     image: tuple[int, int, int]  # Width, layers and heads.
@@ -24,12 +24,12 @@ class Preset(NamedTuple):
     vocabulary: int
 
 
-PRESETS = {
-    "tiny": Preset(32, 8, (96, 3, 3), (64, 2, 2), 64, 32, 4096),
-    "small": Preset(128, 16, (384, 6, 6), (256, 6, 4), 256, 77, 16_384),
-    "vit-b/32": Preset(224, 32, (768, 12, 12), (512, 12, 8), 512, 77, 49_408),
-    "vit-b/16": Preset(224, 16, (768, 12, 12), (512, 12, 8), 512, 77, 49_408),
-    "vit-l/14": Preset(224, 14, (1024, 24, 16), (768, 12, 12), 768, 77, 49_408),
+_PRESETS = {
+    "tiny": _Preset(32, 8, (96, 3, 3), (64, 2, 2), 64, 32, 4096),
+    "small": _Preset(128, 16, (384, 6, 6), (256, 6, 4), 256, 77, 16_384),
+    "vit-b/32": _Preset(224, 32, (768, 12, 12), (512, 12, 8), 512, 77, 49_408),
+    "vit-b/16": _Preset(224, 16, (768, 12, 12), (512, 12, 8), 512, 77, 49_408),
+    "vit-l/14": _Preset(224, 14, (1024, 24, 16), (768, 12, 12), 768, 77, 49_408),
 }
 _CONTEXT, _LATENT = 77, 512  # For two pretrained encoders.
 _WHOLE = ("clip", "vision-text-dual-encoder")
@@ -61,7 +61,7 @@ def find_blueprint(
             raise instep.JobError("give image_encoder and text_encoder, and no model or tokenizer")
         return _of_encoders(image_encoder, text_encoder)
     name = (model or "tiny").lower()
-    if (preset := PRESETS.get(name) or PRESETS.get("/".join(name.rsplit("-", 1)))) is not None:
+    if (preset := _PRESETS.get(name) or _PRESETS.get("/".join(name.rsplit("-", 1)))) is not None:
         return _of_preset(preset, tokenizer, captions)
     if tokenizer:
         raise instep.JobError(f"{model} has a tokenizer of its own: leave out tokenizer")
@@ -69,7 +69,7 @@ def find_blueprint(
 
 
 def _of_preset(
-    preset: Preset, named: str | None, captions: Callable[[int], list[str]]
+    preset: _Preset, named: str | None, captions: Callable[[int], list[str]]
 ) -> Blueprint:
     tokenizer: Callable[[], Any]
     if named:
@@ -99,7 +99,7 @@ def _tower(width: int, layers: int, heads: int) -> dict[str, Any]:
 
 def _of_checkpoint(name: str) -> Blueprint:
     name = located(name)
-    config = load_config(name, f" The presets are {', '.join(PRESETS)}.")
+    config = load_config(name, f" The presets are {', '.join(_PRESETS)}.")
     if config.model_type not in _WHOLE:
         note = "give it as image_encoder or text_encoder"
         raise instep.JobError(f"{name} is a {config.model_type} model, and not a CLIP: {note}")
@@ -127,10 +127,8 @@ def _of_encoders(image: str, text: str) -> Blueprint:
 
     def build() -> Any:
         seeing, reading = _weights_of(image), _weights_of(text)
-        seeing, reading = (
-            getattr(seeing, "vision_model", seeing),
-            getattr(reading, "text_model", reading),
-        )
+        seeing = getattr(seeing, "vision_model", seeing)
+        reading = getattr(reading, "text_model", reading)
         for name, tower, wanted in (image, seeing, "pixel_values"), (text, reading, "input_ids"):
             if tower.main_input_name != wanted:
                 raise instep.JobError(f"{name} takes {tower.main_input_name}, and not {wanted}")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import instep
 from instep.recipes.clip._model import Clip
-from instep.recipes.clip._objectives import Objective, Pairs
+from instep.recipes.clip._objectives import Embedded, Objective
 from instep.recipes.clip._samples import Batch, Role
 from instep.recipes.clip._scores import Scorer
 from instep.recipes.clip._tiles import Side, part
@@ -47,7 +47,7 @@ class Contrast:
         rows = _pairs_of(embed(model, batch))
         if len(rows[0]) < _LEAST:
             return instep.Loss(torch.zeros(()), weight=0)
-        mean, notes = self.objective.whole(Pairs(*sides(rows, self.scorer)[:2], model.shared))
+        mean, notes = self.objective.whole(Embedded(*sides(rows, self.scorer)[:2], model.shared))
         metrics = _metrics(model, rows[0], notes, slice(0, len(rows[0])))
         return instep.Loss(mean, len(rows[0]), metrics)
 
@@ -56,7 +56,7 @@ class Contrast:
         if len(batch[0]) < _LEAST:
             return (is_pair,)
         images, texts, notes = sides(batch, self.scorer)
-        pairs = Pairs(images, texts, model.shared).precise()
+        pairs = Embedded(images, texts, model.shared).precise()
         with torch.autocast(is_pair.device.type, enabled=False):
             found = self.objective.stage(
                 number, pairs, notes, place if is_pair.any() else slice(0, 1)
@@ -69,10 +69,10 @@ class Contrast:
         if len(batch[0]) < _LEAST or not len(rows[0]):
             return instep.Loss(torch.zeros(()), weight=0)
         images, texts, notes = sides(batch, self.scorer)
-        mine = Pairs(*sides(rows, self.scorer)[:2], model.shared)
+        mine = Embedded(*sides(rows, self.scorer)[:2], model.shared)
         with torch.autocast(bad.device.type, enabled=False):
             mean = self.objective.share(
-                mine, Pairs(images, texts, mine.shared).precise(), notes, place
+                mine, Embedded(images, texts, mine.shared).precise(), notes, place
             )
         metrics = _metrics(model, batch[0], notes, place)
         return instep.Loss(mean, len(rows[0]), metrics and metrics | {"bad_samples": bad})

@@ -10,6 +10,7 @@ import instep
 from instep.recipes._settings import path_of
 from instep.recipes.clip._blueprint import Blueprint, find_blueprint
 from instep.recipes.clip._contrast import Contrast, embed
+from instep.recipes.clip._data.pairs import Reading
 from instep.recipes.clip._gallery import draw_retrievals
 from instep.recipes.clip._inputs import Held, held_out, reading_of
 from instep.recipes.clip._model import Clip, Form
@@ -17,7 +18,6 @@ from instep.recipes.clip._objectives import Softmax
 from instep.recipes.clip._ranking import figures
 from instep.recipes.clip._samples import Collate, Samples
 from instep.recipes.clip._scores import Scorer
-from instep.recipes.clip.data.pairs import Reading
 
 
 def evaluate(
@@ -51,10 +51,8 @@ def evaluate(
     blueprint = find_blueprint(os.fspath(model), (None, None), None, lambda most: [])
     if not blueprint.pretrained:
         raise instep.JobError(f"{model} is a preset, and has no trained weights")
-    scorer, rows = (
-        Scorer(late=blueprint.loss == "filip"),
-        _encode(blueprint, held, reading, micro_batch_size, workers),
-    )
+    scorer = Scorer(late=blueprint.loss == "filip")
+    rows = _encode(blueprint, held, reading, micro_batch_size, workers)
     found = figures(rows, scorer)
     if picture is not None and held.pairs is not None and "text_to_image_r1" in found:
         draw_retrievals(held.pairs, range(len(held.pairs)), rows, scorer, Path(picture))
@@ -64,10 +62,8 @@ def evaluate(
 def _encode(
     blueprint: Blueprint, held: Held, reading: Reading, size: int, workers: int | None
 ) -> Any:
-    samples, form = (
-        Samples(*held, blueprint.side, reading.skip),
-        Form(loss=blueprint.loss or "infonce", pooling=blueprint.pooling),
-    )
+    samples = Samples(*held, blueprint.side, reading.skip)
+    form = Form(loss=blueprint.loss or "infonce", pooling=blueprint.pooling)
     encoder = instep.Job(
         model=lambda: Clip(blueprint, form),
         optimizer=lambda built: torch.optim.SGD(built.parameters()),

@@ -8,11 +8,11 @@ import transformers
 
 from instep.recipes.clip._blueprint import Blueprint
 from instep.recipes.clip._contrast import embed
+from instep.recipes.clip._data.pairs import Pairs, spread
 from instep.recipes.clip._gallery import draw_retrievals
 from instep.recipes.clip._model import Clip
 from instep.recipes.clip._samples import Collate, Role, Sample, Samples
 from instep.recipes.clip._scores import Scorer
-from instep.recipes.clip.data.pairs import Pairs, spread
 
 _SHOWN_PAIRS, _AT_ONCE = 256, 16
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from instep.recipes.clip._data.pairs import Pairs, spread
+from instep.recipes.clip._data.pictures import decode
 from instep.recipes.clip._ranking import distinct, scored
 from instep.recipes.clip._scores import Scorer
 from instep.recipes.clip._tiles import Side, part
-from instep.recipes.clip.data.pairs import Pairs, spread
-from instep.recipes.clip.data.pictures import decode
 
 _CAPTIONS, _PICTURES = 8, 6
 _SIDE, _GAP, _LINE = 112, 8, 26  # Pixels.
@@ -22,10 +22,8 @@ def draw_retrievals(
 ) -> None:
     """The first `rows` are of the pairs with these indices. A right picture is framed green."""
     found = distinct(rows, scorer)
-    chosen, links = (
-        spread(len(found.text_rows), _CAPTIONS),
-        set(map(tuple, found.links.tolist())),
-    )
+    chosen = spread(len(found.text_rows), _CAPTIONS)
+    links = set(map(tuple, found.links.tolist()))
     texts = part(found.texts, chosen)
     scores = [
         row for _, some in scored(found.images, texts, scorer.late, by_text=True) for row in some

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import instep
 from instep.recipes._settings import chosen
+from instep.recipes.clip._data import digits
+from instep.recipes.clip._data.folders import read_classes
+from instep.recipes.clip._data.opening import open_pairs
+from instep.recipes.clip._data.pairs import Pairs, Reading
 from instep.recipes.clip._samples import Classes
-from instep.recipes.clip.data import digits
-from instep.recipes.clip.data.folders import read_classes
-from instep.recipes.clip.data.opening import open_pairs
-from instep.recipes.clip.data.pairs import Pairs, Reading
 
 TEMPLATES = (
     *("a photo of a {}.", "a photo of the {}.", "a picture of a {}.", "a close-up of a {}."),
@@ -30,7 +30,7 @@ class Held(NamedTuple):
 def training_pairs(data: str | None, held: Held, reading: Reading) -> tuple[Pairs, Held]:
     """Without `data` they are the digits, which bring what to evaluate on unless that is given."""
     if data is not None:
-        return pairs_at(data, reading), held
+        return _pairs_at(data, reading), held
     train, pairs, pictures = digits.captioned_digits()
     own = Held(pairs, Classes(pictures, _prompts(digits.NAMES, digits.TEMPLATES)))
     return train, own if held == (None, None) else held
@@ -41,14 +41,14 @@ def held_out(
 ) -> Held:
     if templates is not None and classes is None:
         raise instep.JobError("templates are for zero-shot classification, which needs classes")
-    pairs = None if data is None else pairs_at(data, reading)
+    pairs = None if data is None else _pairs_at(data, reading)
     if classes is None:
         return Held(pairs, None)
     pictures, names = read_classes(classes)
     return Held(pairs, Classes(pictures, _prompts(names, _templates(templates, reading))))
 
 
-def pairs_at(place: str, reading: Reading) -> Pairs:
+def _pairs_at(place: str, reading: Reading) -> Pairs:
     reading.skipped.clear()
     pairs = open_pairs(place, reading)
     if skipped := reading.skipped:

@@ -19,7 +19,7 @@ from instep.recipes.clip._ranking import figures
 from instep.recipes.clip._samples import Collate, Samples
 from instep.recipes.clip._scores import Scorer
 
-LOSSES = ("infonce", "infoloob", "cloob", "siglip", "filip")
+_LOSSES = ("infonce", "infoloob", "cloob", "siglip", "filip")
 
 _FROZEN = {None: (), "image": ("image",), "text": ("text",), "both": ("image", "text")}
 _GRAPH_BYTES_ON_A_CPU = 192 * 2**20
@@ -63,9 +63,10 @@ def job(
     seed: int = 0,
 ) -> instep.Job:
     """Train an image-text model on `data`, or on captioned digits. `docs/clip.md` has the rest."""
-    scorer = Scorer(late=chosen("loss", loss.lower(), LOSSES) == "filip", extra=extra_projections)
-    objective, local = _objective(loss := loss.lower(), scorer, beta), negatives == "local"
-    chosen("negatives", negatives, ("global", "local"))
+    loss = chosen("loss", loss.lower(), _LOSSES)
+    scorer = Scorer(late=loss == "filip", extra=extra_projections)
+    objective = _objective(loss, scorer, beta)
+    local = chosen("negatives", negatives, ("global", "local")) == "local"
     for name, value in ("crop", crop), ("temperature", temperature):
         require(name, value, value is None or 0.01 <= value <= 1, "from 0.01 to 1")
     check_rates(lr, warmup, weight_decay)
@@ -141,8 +142,7 @@ def job(
 def _objective(loss: str, scorer: Scorer, beta: float) -> Objective:
     if loss == "siglip" and scorer.extra:
         raise instep.JobError("siglip has no two directions for extra_projections to serve")
-    if not 0 < beta < math.inf:
-        raise instep.JobError(f"beta must be above 0, not {beta}")
+    require("beta", beta, 0 < beta < math.inf, "above 0")
     if loss == "cloob":
         return Cloob(beta, scorer.extra)
     return Sigmoid() if loss == "siglip" else Softmax(scorer, leave_one_out=loss == "infoloob")

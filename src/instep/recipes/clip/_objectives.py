@@ -29,7 +29,9 @@ from instep.recipes.clip._tiles import (
 )
 
 
-class Pairs(NamedTuple):
+class Embedded(NamedTuple):
+    """Pairs, as a loss sees them."""
+
     images: Side
     texts: Side
     shared: Side  # The scale, and SigLIP's bias.
@@ -38,13 +40,13 @@ class Pairs(NamedTuple):
     def everyone(self) -> slice:
         return slice(0, len(self.images[0]))
 
-    def precise(self) -> "Pairs":
+    def precise(self) -> "Embedded":
         """Without graphs, in at least fp32."""
         dtype = torch.promote_types(self.images[0].dtype, torch.float32)
         sides = (
             tuple(t.detach().to(dtype) if t.is_floating_point() else t for t in s) for s in self
         )
-        return Pairs(*sides)
+        return Embedded(*sides)
 
 
 class Objective(ABC):
@@ -52,17 +54,17 @@ class Objective(ABC):
     least = 1  # Pairs in a batch.
 
     @abstractmethod
-    def stage(self, number: int, pairs: Pairs, notes: Side, own: slice) -> Side: ...
+    def stage(self, number: int, pairs: Embedded, notes: Side, own: slice) -> Side: ...
 
     @abstractmethod
     def terms(self, notes: Side) -> Tensor:
         """Each sample's term. The loss is their mean."""
 
     @abstractmethod
-    def slopes(self, pairs: Pairs, notes: Side, own: slice) -> Slopes:
+    def slopes(self, pairs: Embedded, notes: Side, own: slice) -> Slopes:
         """Of the sum of all terms: on the own images and texts, and their part of the shared's."""
 
-    def share(self, mine: Pairs, pairs: Pairs, notes: Side, own: slice) -> Tensor:
+    def share(self, mine: Embedded, pairs: Embedded, notes: Side, own: slice) -> Tensor:
         """The mean of the own terms, with the slopes on `mine` that the whole loss calls for."""
         value, tensors = self.terms(notes)[own].mean(), [tensor for side in mine for tensor in side]
         if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
@@ -72,7 +74,7 @@ class Objective(ABC):
         count = own.stop - own.start
         return with_slopes(value, tensors, [s if s is None else s.div_(count) for s in slopes])
 
-    def whole(self, mine: Pairs) -> tuple[Tensor, Side]:
+    def whole(self, mine: Embedded) -> tuple[Tensor, Side]:
         """The loss and the notes, by one process alone."""
         pairs, notes = mine.precise(), tuple[Tensor, ...]()
         with torch.autocast(pairs.images[0].device.type, enabled=False):
@@ -105,7 +107,7 @@ class _Scan:
         self.total[rows] = torch.logaddexp(self.total[rows], logits.logsumexp(1))
 
 
-def _scan_both_ways(scorer: Scorer, pairs: Pairs, own: slice, scans: Sequence[_Scan]) -> None:
+def _scan_both_ways(scorer: Scorer, pairs: Embedded, own: slice, scans: Sequence[_Scan]) -> None:
     images, texts, (scale, *_) = pairs
     for i, j in tiles(own, pairs.everyone, scorer.cost(images, texts)):
         to_texts = scorer(part(images, i), part(texts, j))[0]
@@ -135,7 +137,7 @@ class Softmax(Objective):
     def least(self) -> int:  # type: ignore[override]
         return 1 + self.leave_one_out
 
-    def stage(self, number: int, pairs: Pairs, notes: Side, own: slice) -> Side:
+    def stage(self, number: int, pairs: Embedded, notes: Side, own: slice) -> Side:
         a, b = scans = [_Scan(pairs.images[0], own, self.leave_one_out) for _ in range(2)]
         _scan_both_ways(self.scorer, pairs, own, scans)
         return a.best, b.best, (a.total - a.matched + b.total - b.matched) / 2, a.total, b.total
@@ -143,7 +145,7 @@ class Softmax(Objective):
     def terms(self, notes: Side) -> Tensor:
         return notes[2]
 
-    def slopes(self, pairs: Pairs, notes: Side, own: slice) -> Slopes:
+    def slopes(self, pairs: Embedded, notes: Side, own: slice) -> Slopes:
         of_images, of_texts, left_out = notes[3], notes[4], self.leave_one_out
 
         def terms(
@@ -167,7 +169,7 @@ class Softmax(Objective):
 class Sigmoid(Objective):
     """SigLIP."""
 
-    def stage(self, number: int, pairs: Pairs, notes: Side, own: slice) -> Side:
+    def stage(self, number: int, pairs: Embedded, notes: Side, own: slice) -> Side:
         (images,), (texts,), (scale, bias) = pairs
         across, down = _Scan(images, own), _Scan(images, own)
         sums = images.new_zeros(own.stop - own.start)
@@ -183,7 +185,7 @@ class Sigmoid(Objective):
     def terms(self, notes: Side) -> Tensor:
         return notes[2]
 
-    def slopes(self, pairs: Pairs, notes: Side, own: slice) -> Slopes:
+    def slopes(self, pairs: Embedded, notes: Side, own: slice) -> Slopes:
         def terms(
             images: Side, texts: Side, shared: Side, i: slice, j: slice
         ) -> list[tuple[Tensor, Tensor]]:
@@ -217,7 +219,7 @@ class Cloob(Objective):
     stages = 3
     least = 2
 
-    def stage(self, number: int, pairs: Pairs, notes: Side, own: slice) -> Side:
+    def stage(self, number: int, pairs: Embedded, notes: Side, own: slice) -> Side:
         if number == 0:
             scans = [_Scan(pairs.images[0], own) for _ in range(2)]
             _scan_both_ways(Scorer(extra=self.extra), pairs, own, scans)
@@ -236,7 +238,7 @@ class Cloob(Objective):
     def terms(self, notes: Side) -> Tensor:
         return notes[15] + notes[17]
 
-    def slopes(self, pairs: Pairs, notes: Side, own: slice) -> Slopes:
+    def slopes(self, pairs: Embedded, notes: Side, own: slice) -> Slopes:
         found, sums = self._retrieved(notes), {}
         for tensor in (*pairs.images, *pairs.texts):
             sums[id(tensor)] = torch.zeros_like(tensor[own])
@@ -248,7 +250,7 @@ class Cloob(Objective):
                 sums[id(queries[0])] += on_memory
         return [*sums.values(), (notes[20][own] + notes[23][own]).sum()]
 
-    def _halves(self, pairs: Pairs) -> list[tuple[Tensor, Tensor]]:
+    def _halves(self, pairs: Embedded) -> list[tuple[Tensor, Tensor]]:
         """Each one's memory, and its other queries."""
         return [(pairs.images[-1], pairs.texts[-1]), (pairs.texts[0], pairs.images[0])]
 

@@ -74,10 +74,8 @@ def scored(images: Side, texts: Side, late: bool, by_text: bool) -> Iterator[tup
 def _ranks(images: Side, texts: Side, links: Tensor, late: bool, by_text: bool) -> Tensor:
     ranks, (asking, right) = [], links.flip(1).T if by_text else links.T
     for own, scores in scored(images, texts, late, by_text):
-        mine, is_right = (
-            (asking >= own.start) & (asking < own.stop),
-            torch.zeros_like(scores, dtype=torch.bool),
-        )
+        mine = (asking >= own.start) & (asking < own.stop)
+        is_right = torch.zeros_like(scores, dtype=torch.bool)
         is_right[asking[mine] - own.start, right[mine]] = True
         ranks.append(_rank(scores, is_right))
     return torch.cat(ranks)

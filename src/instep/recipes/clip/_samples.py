@@ -18,8 +18,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from instep.recipes.clip.data.pairs import Pair, Pairs, bad_sample
-from instep.recipes.clip.data.pictures import BrokenPictureError, centre, decode, somewhere
+from instep.recipes.clip._data.pairs import Pair, Pairs, bad_sample
+from instep.recipes.clip._data.pictures import BrokenPictureError, centre, decode, somewhere
 
 _CHARACTERS_PER_TOKEN = 64  # What a caption has beyond that could not be among its first tokens.
 

@@ -14,10 +14,8 @@ _START, _END = "<|startoftext|>", "<|endoftext|>"
 
 def learn_tokenizer(captions: Iterable[str], most_tokens: int) -> Callable[[], Any]:
     """Returns its maker. It can spell any text, and the same captions always give the same one."""
-    blank, alphabet = (
-        transformers.CLIPTokenizer().backend_tokenizer,
-        sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()),
-    )
+    blank = transformers.CLIPTokenizer().backend_tokenizer
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     learner = tokenizers.Tokenizer(tokenizers.models.BPE())
     learner.normalizer, learner.pre_tokenizer = blank.normalizer, blank.pre_tokenizer
     # The trainer breaks ties by token numbers, and would number the words' ends in any order.

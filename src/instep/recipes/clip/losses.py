@@ -10,7 +10,7 @@ Below, `s[i, j] = scale * images[i] @ texts[j]`.
 import torch
 from torch import Tensor
 
-from instep.recipes.clip._objectives import Cloob, Objective, Pairs, Sigmoid, Softmax
+from instep.recipes.clip._objectives import Cloob, Embedded, Objective, Sigmoid, Softmax
 from instep.recipes.clip._scores import Scorer
 
 __all__ = ["cloob", "filip", "info_loob", "info_nce", "siglip"]
@@ -67,4 +67,4 @@ def _loss(
         raise ValueError(f"a batch of {len(x)} has no negatives: this loss needs {objective.least}")
     dtype = torch.promote_types(x.dtype, torch.float32)
     numbers = tuple(torch.as_tensor(n, dtype=dtype, device=x.device).reshape(()) for n in shared)
-    return objective.whole(Pairs(images, texts, numbers))[0]
+    return objective.whole(Embedded(images, texts, numbers))[0]

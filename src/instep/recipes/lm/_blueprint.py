@@ -57,10 +57,8 @@ def find_blueprint(
 ) -> tuple[Blueprint, Encoder]:
     named = functools.partial(load_tokenizer, located(tokenizer)) if tokenizer else None
     if model.lower() == "tiny":
-        context, maker = (
-            context or _TINY_CONTEXT,
-            named or learn_tokenizer(corpus, _TINY_VOCABULARY),
-        )
+        context = context or _TINY_CONTEXT
+        maker = named or learn_tokenizer(corpus, _TINY_VOCABULARY)
         encoder = Encoder(maker())
         config = transformers.LlamaConfig(
             **_TINY, **_vocabulary(encoder), max_position_embeddings=context
@@ -68,10 +66,8 @@ def find_blueprint(
         return Blueprint(config, None, maker, context, lr=3e-3), encoder
     name = located(model)
     config = _causal_config(name)
-    text, maker = (
-        config.get_text_config(),
-        named or functools.partial(load_tokenizer, name, _NAME_ONE),
-    )
+    text = config.get_text_config()
+    maker = named or functools.partial(load_tokenizer, name, _NAME_ONE)
     if named and not from_scratch:
         raise instep.JobError(
             f"{model} was trained with its own tokenizer: leave out tokenizer, or set from_scratch"

@@ -53,7 +53,7 @@ class Files:
                     break
 
 
-class PythonHelp:
+class _PythonHelp:
     """The topics of Python's `help`, which every installation has."""
 
     name = "Python's help"
@@ -83,7 +83,7 @@ def open_corpora(
     if field is not None and not any(kind_of(path) in RECORDS for path in paths + held):
         raise instep.JobError("field is for files of JSON Lines, whose names end in .jsonl")
     return (
-        PythonHelp() if data is None else Files(data, paths, field),
+        _PythonHelp() if data is None else Files(data, paths, field),
         None if val_data is None else Files(val_data, held, field),
     )
 

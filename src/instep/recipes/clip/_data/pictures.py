@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from instep.recipes.clip.data.pairs import Pair
+from instep.recipes.clip._data.pairs import Pair
 
-MOST_PIXELS = 120_000_000
+_MOST_PIXELS = 120_000_000
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
@@ -33,13 +33,13 @@ def decode(pair: Pair, least: int | None = None) -> Image.Image:
             picture = Image.open(
                 io.BytesIO(pair.picture), formats=[f for f in _FORMATS if f in Image.OPEN]
             )
-            if picture.width * picture.height > MOST_PIXELS:
+            if picture.width * picture.height > _MOST_PIXELS:
                 raise Image.DecompressionBombError
             if least is not None:
                 picture.draft(None, (least, least))
             return _as_seen(ImageOps.exif_transpose(picture))
     except Image.DecompressionBombError:
-        reason = f"has more than {MOST_PIXELS // 10**6} megapixels"
+        reason = f"has more than {_MOST_PIXELS // 10**6} megapixels"
     except UnidentifiedImageError:
         reason = f"is not a picture in {', '.join(_FORMATS)}" if pair.picture else "is empty"
     except Exception as error:  # noqa: BLE001 - Each decoder has errors of its own.
@@ -51,7 +51,7 @@ def centre(picture: Image.Image, side: int) -> NDArray[np.uint8]:
     """What `CLIPImageProcessor` does: the short edge is scaled to `side`, and the long one cut."""
     short = min(picture.size)
     width, height = (int(side * length / short) for length in picture.size)
-    if width * height > MOST_PIXELS // 10:  # A thin strip, of which only the middle is scaled.
+    if width * height > _MOST_PIXELS // 10:  # A thin strip, of which only the middle is scaled.
         left, top = (picture.width - short) // 2, (picture.height - short) // 2
         return centre(picture.crop((left, top, left + short, top + short)), side)
     left, top = (width - side) // 2, (height - side) // 2

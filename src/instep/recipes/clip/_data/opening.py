@@ -8,11 +8,11 @@ from pathlib import Path
 import braceexpand
 
 import instep
-from instep.recipes.clip.data.files import reached
-from instep.recipes.clip.data.folders import files_under, is_picture, read_captioned
-from instep.recipes.clip.data.pairs import Pairs, Reading, shown
-from instep.recipes.clip.data.shards import Shards
-from instep.recipes.clip.data.tables import TABLES, read_table
+from instep.recipes.clip._data.files import reached
+from instep.recipes.clip._data.folders import files_under, is_picture, read_captioned
+from instep.recipes.clip._data.pairs import Pairs, Reading, shown
+from instep.recipes.clip._data.shards import Shards
+from instep.recipes.clip._data.tables import TABLES, read_table
 
 _MOST_SHARDS = 1_000_000
 _ARCHIVES = (".tar", ".tar.gz", ".tgz")

@@ -16,8 +16,8 @@ import msgspec
 
 import instep
 from instep.recipes._cache import cache_folder
-from instep.recipes.clip.data.files import reached
-from instep.recipes.clip.data.pairs import PICTURES, Reading, shown
+from instep.recipes.clip._data.files import reached
+from instep.recipes.clip._data.pairs import PICTURES, Reading, shown
 
 FORMAT = 1
 
@@ -112,9 +112,8 @@ def _scan(file: IO[bytes], size: int, shard: str, reading: Reading) -> tuple[Sum
     captioned = {name[:-4] for name, _, _ in found if name.lower().endswith(".txt")}
     for name, member, content in found:
         # A key ends at the first dot, unless a caption shows that the dot is part of it.
-        key = name.rpartition(".")[0]
-        if key not in captioned or name[: name.index(".", name.rfind("/") + 1)] in captioned:
-            key = name[: name.index(".", name.rfind("/") + 1)]
+        short, long = name[: name.index(".", name.rfind("/") + 1)], name.rpartition(".")[0]
+        key = long if long in captioned and short not in captioned else short
         if (field := name[len(key) + 1 :].lower()) in samples[key]:
             twice.add(key)
         samples[key][field] = member, content

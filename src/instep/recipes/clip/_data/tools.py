@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 import instep
-from instep.recipes.clip.data.pairs import Pair, Pairs, Reading
-from instep.recipes.clip.data.pictures import BrokenPictureError, decode, somewhere
+from instep.recipes.clip._data.pairs import Pair, Pairs, Reading
+from instep.recipes.clip._data.pictures import BrokenPictureError, decode, somewhere
 
 _CHUNK = 64
 _EXTENSIONS = {"JPEG": "jpg", "MPO": "jpg"}

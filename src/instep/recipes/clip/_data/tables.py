@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import instep
-from instep.recipes.clip.data import files
-from instep.recipes.clip.data.folders import Files, Listed
-from instep.recipes.clip.data.pairs import PICTURES, Reading, shown, spread
+from instep.recipes.clip._data import files
+from instep.recipes.clip._data.folders import Files, Listed
+from instep.recipes.clip._data.pairs import PICTURES, Reading, shown, spread
 
 TABLES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
 
@@ -119,13 +119,10 @@ def _csv_rows(text: str, reading: Reading) -> Iterator[Row]:
     for number, line in enumerate(itertools.islice(lines, _TITLE_ROWS), start=1):
         for separator in ",\t;|":
             try:
-                headers.append(
-                    header := next(
-                        csv.reader([line], delimiter=separator, skipinitialspace=True), []
-                    )
-                )
+                header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             except csv.Error:
                 continue
+            headers.append(header)
             if (columns := _columns(header, reading)) is not None:
                 width = max(place for place, name in enumerate(header, start=1) if name.strip())
                 form = _Form(

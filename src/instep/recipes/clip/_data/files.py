@@ -8,7 +8,7 @@ from typing import Any
 import fsspec
 
 import instep
-from instep.recipes.clip.data.pairs import shown
+from instep.recipes.clip._data.pairs import shown
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-import instep
-from instep.recipes.clip.data.pairs import Pair, spread
+from instep.recipes._sklearn import load_digits
+from instep.recipes.clip._data.pairs import Pair, spread
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 TEMPLATES = ("a picture of a {}", "the digit {}")  # For zero-shot. No caption is one of them.
@@ -38,17 +38,10 @@ class InMemory:
 
 def captioned_digits() -> tuple[InMemory, InMemory, InMemory]:
     """Four in five for training; the fifth with captions; and it with its classes' numbers."""
-    try:
-        from sklearn.datasets import load_digits
-    except ImportError:
-        note = "without data, the clip recipe needs scikit-learn: pip install scikit-learn"
-        raise instep.JobError(note) from None
-    digits = load_digits()
-    pictures, labels = (digits.images * (255 / 16)).round().astype(np.uint8), digits.target
+    pictures, labels, held_out = load_digits("without data, the clip recipe")
     captions = np.array(
         [_CAPTIONS[n % len(_CAPTIONS)].format(NAMES[y]) for n, y in enumerate(labels)]
     )
-    held_out = np.arange(len(labels)) % 5 == 0
     return (
         InMemory(pictures[~held_out], captions[~held_out].tolist()),
         InMemory(pictures[held_out], [f"a handwritten {NAMES[y]}" for y in labels[held_out]]),

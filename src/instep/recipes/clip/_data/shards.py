@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Sequence
 
 import instep
-from instep.recipes.clip.data import files
-from instep.recipes.clip.data.indexing import Entry, Index, Summary
-from instep.recipes.clip.data.pairs import Pair, Reading, shown, spread
+from instep.recipes.clip._data import files
+from instep.recipes.clip._data.indexing import Entry, Index, Summary
+from instep.recipes.clip._data.pairs import Pair, Reading, shown, spread
 
 _OPEN_INDEXES = 64
 _SHARDS_FOR_CAPTIONS = 50

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import instep
-from instep.recipes.clip.data import files
-from instep.recipes.clip.data.pairs import PICTURES, Pair, Reading, spread
+from instep.recipes.clip._data import files
+from instep.recipes.clip._data.pairs import PICTURES, Pair, Reading, spread
 
 
 class Listed(NamedTuple):

@@ -1,0 +1,1 @@
+"""Pictures with captions, as people store them. Nothing in here needs torch."""

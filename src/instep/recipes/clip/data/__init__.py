@@ -1,1 +1,0 @@
-"""Pictures with captions, as people store them. Nothing in here needs torch, and all is private."""
