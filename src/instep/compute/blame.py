@@ -33,10 +33,12 @@ def trace_to_samples(
     text = explain(error)
     if isinstance(error, LoadError) and f"{data_name(spec)}[" in text:
         return text
-    return f"{blame(data_name(spec), batches.plan.indices(spec), error, run)}\n{text}"
+    return f"{_blame(data_name(spec), batches.plan.indices(spec), error, run)}\n{text}"
 
 
-def blame(name: str, indices: list[int], error: Exception, run: Callable[[list[int]], None]) -> str:
+def _blame(
+    name: str, indices: list[int], error: Exception, run: Callable[[list[int]], None]
+) -> str:
     """Halve the samples for as long as `run` fails on one half in the same way, and say which."""
 
     def fails(part: list[int]) -> bool:

@@ -4,13 +4,11 @@ torch's optimizers make about ten passes over each tensor, with temporaries of i
 of a large tensor one after another, they compute the same bits from main memory's one pass.
 """
 
-import copy
-
 import torch
 from torch import Tensor, optim
 from torch.optim import optimizer as base
 
-from instep.compute.optimizers import has_elements, is_elementwise, is_hooked, standing_in
+from instep.compute.optimizers import copied, has_elements, is_elementwise, is_hooked, standing_in
 
 BLOCK = 2**19  # Elements. A tensor of fewer than four fits the cache as it is.
 
@@ -27,7 +25,7 @@ def step_in_blocks(optimizer: optim.Optimizer) -> None:
         for key, value in states[parameter].items():
             parts = _blocks(value) if has_elements(key, value, parameter.shape) else None
             for number, view in enumerate(views):
-                states[view][key] = _copy(value) if parts is None else parts[number]
+                states[view][key] = copied(value) if parts is None else parts[number]
     with standing_in(optimizer, blocks, states):
         optimizer.step()
     for parameter, views in blocks.items():
@@ -65,7 +63,3 @@ def _is_plain(value: object) -> bool:
 
 def _blocks(tensor: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor.view(-1).split(BLOCK))
-
-
-def _copy(value: object) -> object:
-    return value.clone() if isinstance(value, Tensor) else copy.copy(value)

@@ -50,6 +50,11 @@ def has_elements(key: str, value: Any, shape: Sequence[int]) -> bool:
     return key not in _SCALARS and getattr(value, "shape", None) == shape and "qmap" not in key
 
 
+def copied(value: Any) -> Any:
+    """An entry of a state, for a piece of the parameter to have as its own."""
+    return value.clone() if isinstance(value, Tensor) else copy.copy(value)
+
+
 def live(stored: State) -> State:
     """A parameter's state from a `state_dict`, as its optimizer keeps it."""
     nested: State = stored.get(_NESTED, {})

@@ -22,9 +22,10 @@ class HorovodRank(Rank):
     interface: str
 
     def address(self) -> str:
-        for entry in psutil.net_if_addrs().get(self.interface, []) * (self.local_size < self.size):
-            if entry.family == socket.AF_INET:
-                return entry.address
+        if self.local_size < self.size:
+            for entry in psutil.net_if_addrs().get(self.interface, []):
+                if entry.family == socket.AF_INET:
+                    return entry.address
         return super().address()
 
     def publish(self, ticket: str) -> Callable[[], None]:

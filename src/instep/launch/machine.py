@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 # glibc otherwise returns each freed gradient to the kernel, and faults it in again a moment later.
-KEEP_FREED_MEMORY = {
+_KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "MALLOC_TOP_PAD_": str(2**26),  # Keeps the heaps of threads too.
@@ -68,6 +68,6 @@ def worker_environment(threads: int, trusting: bool = False) -> dict[str, str]:
     defaults = {
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS is repeatable only with this.
         "PYTHONFAULTHANDLER": "1",
-        **KEEP_FREED_MEMORY,
+        **_KEEP_FREED_MEMORY,
     }
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | required

@@ -15,8 +15,8 @@ from instep.errors import JobError
 from instep.state.codec import Deferred, fetched, like_of
 from instep.state.streams import TensorFile, Write
 
-MODEL_FORMAT = "1"
-_METADATA = {"format": "pt", "instep_format": MODEL_FORMAT}
+_MODEL_FORMAT = "1"
+_METADATA = {"format": "pt", "instep_format": _MODEL_FORMAT}
 
 
 def digest(model: nn.Module) -> str:

@@ -29,6 +29,7 @@ class Haul:
 
 
 def pack(replica: ShardedReplica, order: Handover, rank: int) -> Haul:
+    """For a member that is the source of a shard. Any other sends an empty `Haul`."""
     own = [shard for shard, source in enumerate(order.sources) if source == rank]
     tensors = [raw_bytes(piece.tensor) for shard in own for piece in replica.shards[shard]]
     wanted: dict[int, set[int]] = defaultdict(set, {taker: set(own) for taker in order.collectors})

@@ -5,7 +5,6 @@ only the weights of the held shards, and the rest come from their holders afterw
 """
 
 import contextlib
-import copy
 import itertools
 import math
 from collections import defaultdict
@@ -234,7 +233,7 @@ def _part(state: State, span: slice | None, shape: torch.Size) -> State:
             value = value.reshape(-1)[span]
         elif key.startswith("absmax"):
             value = value[span.start // GRAIN : math.ceil(span.stop / GRAIN)]
-        part[key] = value.clone() if isinstance(value, Tensor) else copy.copy(value)
+        part[key] = optimizers.copied(value)
     return part
 
 

@@ -82,17 +82,20 @@ class Dealer:
         return self._look_at
 
     def _hand_out(self, members: list[str], now: float) -> None:
-        """Deal what nobody owes or holds, in runs that sum to few nodes."""
         if not members:
             return
+        runs = self._runs(members)
+        self._undealt, self._opened = set(), True
+        for member, run in runs.items():
+            self._give(member, run, now)
+
+    def _runs(self, members: list[str]) -> dict[str, list[int]]:
+        """What nobody owes or holds, in runs that sum to few nodes."""
         if not self._opened and self.preferred and {m for _, m in self.preferred} <= set(members):
             runs: dict[str, list[int]] = defaultdict(list)
             for node, member in self.preferred:
                 runs[member].extend(range(*node))
-            self._undealt, self._opened = set(), True
-            for member, run in runs.items():
-                self._give(member, run, now)
-            return
+            return runs
         if self._opened:
             members = self._for_a_retry(members)
             owed = {member: len(queue) for member, queue in self._queues.items()}
@@ -101,12 +104,8 @@ class Dealer:
             shares = self._speeds.first_deal(self.size, members)
         if self._opened or self.round.chained:
             numbers = iter(sorted(self._undealt))
-            runs = {member: list(islice(numbers, share)) for member, share in shares.items()}
-        else:
-            runs = pack(shares, lambda member: self._roster.members[member].profile.machine)
-        self._undealt, self._opened = set(), True
-        for member, run in runs.items():
-            self._give(member, run, now)
+            return {member: list(islice(numbers, share)) for member, share in shares.items()}
+        return pack(shares, lambda member: self._roster.members[member].profile.machine)
 
     def _for_a_retry(self, members: list[str]) -> list[str]:
         """Those on a host that has had no try, or else those that have not failed."""
@@ -177,7 +176,7 @@ class Dealer:
             self.held[member].add(number)
             self._holders[number] += 1
         self._undealt.discard(number)
-        self._strike(member, [number])
+        self._cross_off(member, [number])
         self._doubled.discard(member)
         self._since[member] = now
         for other in sorted(self._owing.get(number, ())):
@@ -213,7 +212,7 @@ class Dealer:
             del self._unanswered[member]
 
     def lost(self, member: str) -> None:
-        self._strike(member, list(self._queues.get(member, ())))
+        self._cross_off(member, list(self._queues.get(member, ())))
         self._unanswered.pop(member, None)
         self._doubled.clear()  # It may have been the helper.
         if self.round.kind is Kind.PREDICT:
@@ -270,11 +269,11 @@ class Dealer:
 
     def _recall(self, member: str, numbers: list[int]) -> None:
         if numbers:
-            self._strike(member, numbers)
+            self._cross_off(member, numbers)
             self._unanswered[member] += 1
             self._emit(Send([member], Recall(self.round, numbers)))
 
-    def _strike(self, member: str, numbers: Iterable[int]) -> None:
+    def _cross_off(self, member: str, numbers: Iterable[int]) -> None:
         """The member no longer owes these."""
         queue = self._queues.get(member, {})
         for number in numbers:

@@ -195,8 +195,7 @@ class Driver:
         """A source that is stuck in a micro-batch holds up everyone."""
         late = sorted({name for name in placement.sources if self.roster.members[name].backlog})
         if not late and self._watch.engine_hangs(now):
-            self.roster.take_detour("does not get through between the machines")
-            self._regroup()
+            self._take_detour()
         elif self._watch.has_waited(1, now) and placement.could_do_without(late):
             self._regroup()
         elif self._watch.has_waited(EXPORT_TIMEOUTS, now) and late:
@@ -210,8 +209,7 @@ class Driver:
             self.deadline = dealer.deal(now)
             return
         if self._nodes is not None and self._watch.engine_hangs(now):
-            self.roster.take_detour("does not get through between the machines")
-            self._regroup()
+            self._take_detour()
             self._close(dealer, now)
         if dealer.round.kind is m.Kind.PREDICT:
             self._emit(End())
@@ -299,6 +297,10 @@ class Driver:
         if self._dealer is not None:
             self._dealer.post = False
         self._nodes, self._last_nodes, self._handover = None, [], None
+
+    def _take_detour(self) -> None:
+        self.roster.take_detour("does not get through between the machines")
+        self._regroup()
 
     def _waits_for_laggards(self, now: float) -> bool:
         limits = self._watch.limits(self.roster.laggards(), self._keeper.donors, now)
