@@ -24,11 +24,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import instep
-from instep.recipes.clip.data import files, indexing
-from instep.recipes.clip.data.folders import read_classes
-from instep.recipes.clip.data.opening import open_pairs
-from instep.recipes.clip.data.pairs import Pair, Reading
-from instep.recipes.clip.data.pictures import BrokenPictureError, centre, decode
+from instep.recipes.clip._data import files, indexing
+from instep.recipes.clip._data.folders import read_classes
+from instep.recipes.clip._data.opening import open_pairs
+from instep.recipes.clip._data.pairs import Pair, Reading
+from instep.recipes.clip._data.pictures import BrokenPictureError, centre, decode
 from instep.shuffle import shuffled_in_runs
 
 
@@ -308,6 +308,13 @@ def test_a_folder_with_captions_in_any_case_and_encoding(tmp_path):
     (folder / "003.txt").unlink()
     with pytest.raises(instep.JobError, match=r"003.png has no 003.txt beside it"):
         everything(tmp_path)
+
+
+def test_names_that_differ_only_in_case_keep_their_own_captions(tmp_path):
+    for number, name in enumerate(["aB", "ab"]):
+        (tmp_path / f"{name}.png").write_bytes(picture(number))
+        (tmp_path / f"{name}.txt").write_text(caption(number))
+    assert everything(tmp_path) == expected(range(2), "PNG")
 
 
 def test_synset_folders_get_their_names(tmp_path):
