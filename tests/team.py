@@ -52,6 +52,10 @@ class Host:
     def log(self):
         return "\n".join(r["message"] for r in self.shell.records(f"{self.name}/log.jsonl"))
 
+    def timeline(self):
+        lines = self.shell.records(f"{self.name}/members.jsonl")
+        return [(line["event"], line["name"]) for line in lines]
+
     def family(self):
         launcher = psutil.Process(self.process.pid)
         return [launcher, *launcher.children(recursive=True)]

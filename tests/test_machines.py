@@ -10,6 +10,9 @@ import time
 import safetensors.torch
 from team import STEPS, Host, Team, undisturbed
 
+from instep.hosting.mirror import Mirror
+from instep.net.ticket import find_ticket
+
 
 def test_the_run_outlives_its_first_host_and_every_other_but_one(shell):
     team = Team(shell)
@@ -27,14 +30,31 @@ def test_the_run_outlives_its_first_host_and_every_other_but_one(shell):
     assert hosts[third.process.pid]["address"] is None
     assert re.search(r"running at step \d+/160.* driver\n  w0 +training", status_text(shell, text))
 
+    mirror, copy = Mirror(find_ticket(text), shell.folder / "copy"), Host(shell, "copy", None)
+    mirror.refresh()
+    assert copy.steps() and copy.steps() == first.steps()[: len(copy.steps())]
+
     first.kill()
-    second.steps_with(2)
+    known = second.steps_with(2)["step"]
     assert team.status("first")["driver"] == hosts[second.process.pid]["name"]
+    mirror.refresh()
+    assert len(copy.steps()) >= known and copy.steps() == second.steps()[: len(copy.steps())]
+    run = json.loads((copy.folder / "run.json").read_text())
+    assert (run["format"], run["steps"], run["strategy"]) == (1, STEPS, "sync")
+    mirror.close()
     second.process.terminate()
     assert "resumes after step" in shell.finish(second.process, 143).out
     third.steps_with(1)
     team.finish(third)
     assert [team.status(name)["state"] for name in ("second", "third")] == ["stopped", "finished"]
+    one, two, three = (hosts[host.process.pid]["name"] for host in (first, second, third))
+    timeline = third.timeline()
+    assert timeline[:2] == [("driver", one), ("joined", "w0")]
+    assert set(timeline[2:4]) == {("joined", f"{two}.w0"), ("joined", f"{three}.w0")}
+    assert timeline[4:] == [
+        *[("lost", "w0"), ("driver", two)],
+        *[("left", f"{two}.w0"), ("driver", three)],
+    ]
     assert not shell.survivors()
 
 

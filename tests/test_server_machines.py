@@ -4,6 +4,7 @@ import signal
 
 import safetensors.torch
 from clusters import PYTHON
+from jobs import noisy_job
 from served import assert_replays, wide_job
 from team import Team
 
@@ -29,6 +30,11 @@ def test_the_host_of_a_replica_takes_over_and_no_step_is_lost(shell, lab):
         r["seconds"] for r in acknowledged
     ]
     team.finish(second, trainers)
+    events = [event for event, _ in trainers.timeline()]
+    assert events[:5] == ["driver", *["joined"] * 4] and "driver" in events[5:]
+    assert ("lost", "s0") in second.timeline()
+    sent = [m["bytes_sent"] for m in second.steps()[-1]["members"].values() if m["samples"]]
+    assert min(sent) >= sum(p.nbytes for p in noisy_job().model().parameters())
 
 
 ASYNCHRONOUS = """

@@ -172,7 +172,7 @@ def test_a_joiners_checkpoint_of_another_run_is_refused(folder):
 
 def test_records_that_a_full_disk_refused_are_written_later(tmp_path):
     path = tmp_path / "metrics.jsonl"
-    sink, limits = JsonLines(path, path, path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    sink, limits = JsonLines(path, path, path, path), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (15, limits[1]))
     try:
         for step in 1, 2, 3:

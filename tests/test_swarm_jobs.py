@@ -1,5 +1,6 @@
 """`--strategy swarm`: a `Job` on workers that are peers."""
 
+import json
 import re
 import signal
 from pathlib import Path
@@ -8,9 +9,11 @@ import pytest
 import torch
 from jobs import points, small_job
 from plain import assert_same_state, plain_loop
-from team import Team
+from team import Host, Team
 
 import instep
+from instep.hosting.mirror import Mirror
+from instep.net.ticket import find_ticket
 from instep.swarm import Averaging
 
 pytestmark = pytest.mark.usefixtures("quick_workers")
@@ -32,6 +35,12 @@ def test_one_worker_gives_a_plain_loops_model_also_when_resumed(tmp_path):
     assert [record["lr"] for record in result.history] == pytest.approx(reference.rates)
     assert [(r["step"], r["samples"]) for r in result.evaluations] == [(4, 7), (7, 7)]
     assert not result.exact
+    lines = map(json.loads, (tmp_path / "members.jsonl").read_text().splitlines())
+    assert [(line["step"], line["event"]) for line in lines] == [
+        *[(0, "driver"), (0, "joined")],
+        *[(4, "left"), (4, "driver"), (4, "joined")],
+    ]
+    assert [m["bytes_sent"] for m in result.history[-1]["members"].values()] == [0]
 
 
 def test_hosts_join_die_and_resume_with_the_swarms_own_settings(shell):
@@ -55,8 +64,26 @@ def test_hosts_join_die_and_resume_with_the_swarms_own_settings(shell):
     first.steps_with(4)
     status = team.status("second")
     assert status["strategy"] == "swarm" and len(status["members"]) == 4
+    mirror, copy = (
+        Mirror(find_ticket(first.folder), shell.folder / "copy"),
+        Host(shell, "copy", None),
+    )
+    mirror.refresh()
     first.kill()
-    second.steps_with(2)
+    last = second.steps_with(2)
+    assert all(member["bytes_sent"] > 1000 for member in last["members"].values())
+    mirror.refresh()
+    mirror.close()
+    assert [r["step"] for r in copy.steps()] == list(range(1, len(copy.steps()) + 1))
+    assert len(copy.steps()) >= last["step"]
+    assert json.loads((copy.folder / "run.json").read_text())["strategy"] == "swarm"
+
+    def present():
+        latest = {name: event for event, name in second.timeline() if event != "driver"}
+        return {name for name, event in latest.items() if event == "joined"}
+
+    second.until(lambda: len(present()) == 2)
+    assert present() == {member["name"] for member in team.status("second")["members"]}
     team.hurry()
     outputs = [shell.finish(host.process).out for host in (second, third)]
     assert outputs[0].splitlines()[-1] == outputs[1].splitlines()[-1]

@@ -1,7 +1,7 @@
 """What a run tells its reporters. Every strategy speaks in these."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -46,6 +46,25 @@ class Rewound(msgspec.Struct, frozen=True):
     evaluated: int
 
 
+class Change(msgspec.Struct, frozen=True, array_like=True):
+    """A line of `members.jsonl`."""
+
+    step: int
+    event: Literal["joined", "left", "lost", "driver"]
+    name: str
+    reason: str | None = None
+    host: str | None = None  # The member's. It is not stored.
+    age: float = 0.0
+
+
+class Changed(msgspec.Struct, frozen=True):
+    """Members came or went, or the driver moved. With `anew`, these replace all earlier changes."""
+
+    changes: list[Change]
+    anew: bool = False
+    time: float = 0.0  # From which their ages count. The reporter fills it in.
+
+
 class Finished(msgspec.Struct, frozen=True):
     step: int
     digest: str
@@ -53,7 +72,7 @@ class Finished(msgspec.Struct, frozen=True):
     mixed: bool = False
 
 
-Event = Log | Started | Stepped | Evaluated | Rewound | Finished
+Event = Log | Started | Stepped | Evaluated | Rewound | Changed | Finished
 
 _OWN_KEYS = {"step", "time", "loss", "samples", "workers", "epoch", "weight", "seconds", "members"}
 _OWN_KEYS |= {"lr", "grad_norm", "loss_scale", "skipped"}

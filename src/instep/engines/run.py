@@ -47,7 +47,7 @@ class EngineRun(Launcher[Host]):
             reach = dataclasses.replace(options.reach, listen=None)
             options = dataclasses.replace(options, storage=Storage(), reach=reach)
         super().__init__(source, options, history)
-        self._choice = choice
+        self._choice, self._strategy = choice, choice.strategy
         self._unwritten: a.Save | None = None  # Without a folder, this is the only checkpoint.
         self._lent: a.Save | Checkpoint | None = None  # It stays open while a crew may read it.
         self._assembled: list[str] = []

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
-from instep.events import Event, Log, Started
+from instep.events import Changed, Event, Log, Started
 from instep.hosting import news as a
 from instep.hosting.crew import Crew, Site, Trade
 from instep.hosting.entrance import Entrance
@@ -19,14 +19,17 @@ from instep.hosting.messages import Hello
 from instep.hosting.options import Options
 from instep.hosting.orders import refuse_in_worker
 from instep.hosting.outputs import Outputs
+from instep.hosting.queries import Query
+from instep.hosting.reception import Reception
 from instep.hosting.rules import SAVED_PER_SECOND
-from instep.hosting.store import ticket_in
+from instep.hosting.store import Store, ticket_in
+from instep.hosting.timeline import DIED, Exit, Timeline, TimelineTalk
 from instep.launch.signals import LEAVE_SECONDS, StopSignals
 from instep.launch.source import Source
 from instep.net.link import Bell, wait
 from instep.net.membership import Membership
 from instep.net.message import Message
-from instep.net.peers import Dial, HangUp, Peer, Say
+from instep.net.peers import Dial, HangUp, Heard, Peer, Say
 from instep.net.ticket import Ticket
 from instep.plan import Progress
 from instep.report.records import History
@@ -52,6 +55,7 @@ L = TypeVar("L", bound=Logic)
 
 
 class Launcher(ABC, Generic[L]):
+    _strategy: str
     _trade: Trade
     _between_hosts: Any  # All that hosts may say to each other.
     _training = True
@@ -60,7 +64,8 @@ class Launcher(ABC, Generic[L]):
         self._source, self._options, self.history = source, options, history
         self._logs: deque[Log] = deque()
         self._log_second = self._log_bytes = 0
-        self._following = self._ticket_kept = False
+        self._following = False
+        self._store: Store | None = None  # Once this host has begun to write to it.
 
     def execute(self) -> a.Outcome | None:
         """Whether it returns or raises, no process is left and all reports are written."""
@@ -80,7 +85,9 @@ class Launcher(ABC, Generic[L]):
                 self._crew = Crew(self._source, options, self._trade, site, self._bell, self._log)
                 links.callback(self._crew.close)
                 self._crew.start()
-                end = self._serve(self._begin())
+                first = self._begin()
+                links.callback(self._reception.close)
+                end = self._serve(first)
             self._outputs.conclude(end, self._source if self._facts.exports else None)
             if end.error is not None:
                 raise end.error
@@ -120,7 +127,7 @@ class Launcher(ABC, Generic[L]):
         )
         progress = self._checkpoint.progress if self._checkpoint else Progress()
         _allow_many_connections()
-        self._network, me = entrance.open(self._ticket, self._between_hosts)
+        self._network, me = entrance.open(self._ticket, self._between_hosts | TimelineTalk | Query)
         self._host = self._logic(hello, me, progress)
         self._host.start([*reversed(self._ticket.addresses), *entrance.keep_up()], entrance.founder)
         device = "cpu" if hello.profile.gpu is None else "cuda"
@@ -129,7 +136,12 @@ class Launcher(ABC, Generic[L]):
             self._host.ledger,
             Started(trainers, device, facts.parameters, progress.step, facts.plan.steps),
         )
-        self._write_ticket()
+        host, past = self._host, outputs.store.past_changes() if outputs.store else Changed([])
+        self._timeline = Timeline(
+            host.membership, entrance.timeout, self._tell, past, time.monotonic()
+        )
+        self._reception = Reception(self._timeline, host.ledger, self._tell, self._bell.ring)
+        self._adopt_store()
         entrance.invite(Ticket(self._ticket.secret, me.addresses))
         if self._options.reach.listen and outputs.store:
             path = outputs.store.folder.ticket
@@ -157,6 +169,15 @@ class Launcher(ABC, Generic[L]):
 
     def _handle(self, inputs: list[a.Input], now: float) -> a.End | None:
         host, membership, known = self._host, self._host.membership, self._host.membership.known
+        timeline, reception, end = self._timeline, self._reception, None
+        for event in inputs:
+            if isinstance(event, Heard):
+                timeline.heard(event.link, event.message, now)
+                reception.heard(event.link, event.message, now)
+            elif isinstance(event, a.Lost):
+                timeline.gone(event.member, DIED)
+            elif isinstance(event, a.Arrived):
+                timeline.arrived(event.members)
         for action in host.handle(inputs, now):
             match action:
                 case a.Send(members, message):
@@ -165,20 +186,35 @@ class Launcher(ABC, Generic[L]):
                     self._network.perform(action)
                 case a.Dismiss():
                     self._crew.dismiss(action)
+                    timeline.gone(action.member, _exit_of(action))
                 case a.End():
-                    return action
+                    end = action
+                    break
                 case _ if isinstance(action, Event):
                     self._outputs.emit(action)
                 case _:
                     self._perform(action)
+        timeline.advance(host.ledger.mark[0], now)
+        if end is not None:
+            return end
+        reception.advance()
         self._following = membership.uplink is not None
         if membership.belongs:
             self._entrance.arrived()
         if membership.leading:
             self._outputs.take_over(host.ledger, now)
-        if membership.known is not known or not self._ticket_kept:
+        if self._outputs.store is not self._store:
+            self._adopt_store()
+            self._outputs.emit(timeline.whole(now))
+        elif membership.known is not known:
             self._write_ticket()
         return None
+
+    def _tell(self, action: Say | Changed) -> None:
+        if isinstance(action, Say):
+            self._network.perform(action)
+        else:
+            self._outputs.emit(action)
 
     def _stored(self) -> Checkpoint | None:
         """The folder's newest checkpoint. The one that was read at the start serves once."""
@@ -187,9 +223,15 @@ class Launcher(ABC, Generic[L]):
             return store.folder.checkpoints.newest(self._outputs.reporter.warn)
         return checkpoint
 
+    def _adopt_store(self) -> None:
+        self._store = store = self._outputs.store
+        if store is not None:
+            store.name_strategy(self._strategy)
+            self._reception.folder = store.folder.path
+            self._write_ticket()
+
     def _write_ticket(self) -> None:
-        if (store := self._outputs.store) is not None:
-            self._ticket_kept = True
+        if (store := self._store) is not None:
             store.write_ticket(Ticket(self._ticket.secret, self._host.membership.ticket_addresses))
 
     def _log(self, log: Log) -> None:
@@ -202,6 +244,14 @@ class Launcher(ABC, Generic[L]):
             if self._log_bytes <= _LOG_BYTES * (1 if log.level in ("DEBUG", "INFO") else 2):
                 self._logs.append(log)
                 self._bell.ring()
+
+
+def _exit_of(dismissal: a.Dismiss) -> Exit:
+    if dismissal.reason is None:
+        return "left", "all workers start again"
+    return (
+        ("left", "had SIGTERM") if dismissal.reason == a.ON_SIGTERM else ("lost", dismissal.reason)
+    )
 
 
 def _allow_many_connections() -> None:

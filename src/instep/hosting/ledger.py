@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import msgspec
 
@@ -73,9 +73,13 @@ class Ledger:
         self.rewind((step, step))
         self.merge(entries, now)
 
-    def since(self, mark: tuple[int, int], now: float) -> list[Entry]:
+    def since(self, mark: tuple[int, int], now: float, latest: int | None = None) -> list[Entry]:
         newer = takewhile(lambda kept: kept[1].step >= mark[0], reversed(self._kept))
-        wanted = [(at, entry) for at, entry in newer if entry.step > mark[entry.evaluation]]
+        wanted = [
+            (at, entry)
+            for at, entry in islice(newer, latest)
+            if entry.step > mark[entry.evaluation]
+        ]
         return [msgspec.structs.replace(entry, age=now - at) for at, entry in reversed(wanted)]
 
     def everything(self, now: float) -> list[Entry]:

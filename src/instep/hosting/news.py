@@ -12,6 +12,7 @@ from instep.plan import Progress
 Pieces = Sequence[bytes | memoryview]
 
 TRAINER, SERVER = "w", "s"  # A worker's role is the letter before the number that ends its name.
+ON_SIGTERM = "has left, on SIGTERM"  # The reason of a `Dismiss`.
 
 
 def role_of(name: str) -> str:

@@ -1,14 +1,19 @@
 """A host's use of its run folder. Nothing here makes training wait for a disk."""
 
+import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
+
 from instep.errors import JobError, RunError
-from instep.events import Evaluated, Event, Log, Stepped
+from instep.events import Change, Changed, Evaluated, Event, Log, Stepped
 from instep.hosting.export import export
+from instep.hosting.timeline import MOST_CHANGES
 from instep.launch.source import Source
 from instep.net.ticket import Ticket, read_ticket
 from instep.plan import Progress
@@ -52,7 +57,8 @@ class Store:
         from instep.report.tensorboard import TensorBoard
 
         folder = self.folder
-        self._reporter.add(_FILES, JsonLines(folder.metrics, folder.evaluations, folder.log), first)
+        files = JsonLines(folder.metrics, folder.evaluations, folder.log, folder.members)
+        self._reporter.add(_FILES, files, first)
         self._reporter.add("TensorBoard's file", TensorBoard(folder.tensorboard), first)
 
     def fill(self, history: History) -> None:
@@ -65,6 +71,30 @@ class Store:
             for record in read_records(path, _REMEMBERED):
                 events.append(kind(record, time.time() - (record.pop("time", None) or 0)))
         return sorted(events, key=lambda event: event.record["step"])
+
+    def past_changes(self) -> Changed:
+        """No damage to them is worth refusing a run for."""
+        changes, now = deque[Change](maxlen=MOST_CHANGES), time.time()
+        with contextlib.suppress(OSError), self.folder.members.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(msgspec.MsgspecError, KeyError, TypeError, ValueError):
+                    r = msgspec.json.decode(line, type=dict)
+                    fields = (
+                        r["step"],
+                        r["event"],
+                        r["name"],
+                        r.get("reason"),
+                        None,
+                        now - r["time"],
+                    )
+                    changes.append(msgspec.convert(fields, Change))
+        return Changed(list(changes), anew=True)
+
+    def name_strategy(self, strategy: str) -> None:
+        try:
+            self.folder.note(strategy=strategy)
+        except OSError as error:
+            self._reporter.warn(f"cannot write to {self.folder.path}: {error.strerror}")
 
     def write_ticket(self, ticket: Ticket) -> None:
         if ticket != self._ticket:

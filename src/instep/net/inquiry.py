@@ -3,23 +3,45 @@
 import secrets
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from instep.errors import RunError
 from instep.net.link import wait
 from instep.net.membership import describe_failures
+from instep.net.message import Message
 from instep.net.network import Network
-from instep.net.peers import PROTOCOL, Closed, Dial, Heard, Heirs, Here, Knock, Refused, Say
+from instep.net.peers import (
+    PROTOCOL,
+    Closed,
+    Dial,
+    Dropped,
+    Heard,
+    Heirs,
+    Here,
+    Knock,
+    Refused,
+    Say,
+)
 from instep.net.ticket import Ticket
 
 _PATIENCE = 6.0  # Seconds.
+_SLOWEST_ANSWER = 60.0  # Seconds, from a host that gives signs of life.
+
+M = TypeVar("M", bound=Message)
 
 
 class Inquiry:
     """With `coming`, the run does not end without this host until `close`."""
 
-    def __init__(self, ticket: Ticket, coming: bool, check: Callable[[], None] = lambda: None):
-        self._network = Network(ticket.secret, Here, _PATIENCE - 1)
+    def __init__(
+        self,
+        ticket: Ticket,
+        coming: bool,
+        check: Callable[[], None] = lambda: None,
+        answers: Any = Here,
+    ) -> None:
+        """`answers` are the types that `ask` may get."""
+        self._network = Network(ticket.secret, answers, _PATIENCE - 1)
         self._knock = Knock(PROTOCOL, curious=True, coming=coming)
         self._addresses: dict[str, str] = {}  # By link.
         self._failures: dict[str, str] = {}
@@ -27,13 +49,25 @@ class Inquiry:
         try:
             for address in ticket.addresses:
                 self._dial(address)
-            self.address, self.about = self._leaders_answer(check)
+            self._link, self.about = self._leaders_answer(check)
+            self.address = self._addresses[self._link]
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
         self._network.close()
+
+    def ask(self, question: Message, kind: type[M]) -> M:
+        """Of the host that led when it was found. After a `NoAnswerError`, only `close` is left."""
+        return ask(self._network, self._link, self.address, question, kind)
+
+    def ask_again(self) -> dict[str, Any]:
+        here = self.ask(self._knock, Here)
+        if here.leader != here.peer or not here.about:
+            raise NoAnswerError(f"{self.address} has the driver no more")
+        self.about = here.about
+        return self.about
 
     def follow(self) -> list[str]:
         """Call this now and then, to keep up as hosts come and go. Returns their addresses."""
@@ -57,7 +91,7 @@ class Inquiry:
                         raise RunError(f"the run at {address} refuses: {reason}")
                     case Heard(link, Here(peer, leader, _, about)) if leader == peer:
                         if about:
-                            return address, about
+                            return link, about
                         self._network.perform(Say([link], self._knock))  # It has just taken over.
                     case Heard(_, Here(leader=leader)):
                         self._failures[address] = "answers, but its driver cannot be reached"
@@ -79,6 +113,27 @@ class Inquiry:
             self._network.perform(Say([link], self._knock))
 
 
+def ask(network: Network, link: str, address: str, question: Message, kind: type[M]) -> M:
+    """Wait for the answer. What other links say meanwhile is dropped."""
+    network.perform(Say([link], question))
+    deadline = time.monotonic() + _SLOWEST_ANSWER
+    while link in network and (left := deadline - time.monotonic()) > 0:
+        for event in network.take(wait(network.sources, left)):
+            match event:
+                case _ if event.link != link:
+                    continue
+                case Heard(_, Refused(reason)):
+                    raise RunError(f"the run at {address} refuses: {reason}")
+                case Heard(_, Dropped()) | Closed():
+                    raise NoAnswerError(f"{address} {getattr(event, 'why', 'has left the run')}")
+                case Heard(_, Here()) if not isinstance(question, Knock):
+                    continue  # The news of another leader.
+                case Heard(_, answer) if isinstance(answer, kind):
+                    return answer
+    raise NoAnswerError(f"{address} does not answer")
+
+
 class NoAnswerError(RunError):
     def __init__(self, reasons: str) -> None:
+        self.reasons = reasons
         super().__init__(f"cannot reach the run: {reasons}")

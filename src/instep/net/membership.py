@@ -72,6 +72,8 @@ class Membership:
         self.known: dict[str, None] = {}  # Other hosts' addresses, newest last.
         self.belongs = False  # To a run, which it may therefore carry on.
         self.deadline: float | None = None
+        self.changes = 0  # Counts those of the leader and the followers.
+        self.retired = False
         self._heirs: list[Peer] = []
         self._seniors: set[str] = set()
         self._calls: dict[str, _Call] = {}
@@ -133,6 +135,7 @@ class Membership:
     def closed(self, link: str, why: str, now: float, left: bool = False) -> None:
         self._callers.pop(link, None)
         if (peer := self.followers.pop(link, None)) is not None:
+            self.changes += 1
             self._learn(peer.addresses)
             self._listener.follower_lost(link, peer, left)
             self._name_heirs()
@@ -149,6 +152,7 @@ class Membership:
         for former in [n for n, other in self.followers.items() if other.name == peer.name]:
             self._listener.follower_lost(former, self.followers.pop(former), False)
         self.followers[link] = peer
+        self.changes += 1
         self._callers.pop(link, None)
         if not self._name_heirs():
             self._emit(Say([link], Heirs(self._heirs)))
@@ -167,7 +171,8 @@ class Membership:
 
     def retire(self) -> None:
         """Serve the followers to their end, but look for no other leader."""
-        self.deadline = None
+        self.deadline, self.retired = None, True
+        self.changes += 1
         for link in list(self._calls):
             self._hang_up(link)
 
@@ -258,6 +263,7 @@ class Membership:
 
     def _change(self, leader: Peer | None, uplink: str | None) -> None:
         self.leader, self.uplink, self.deadline = leader, uplink, None
+        self.changes += 1
         self._sightings.clear()
         self._emit(Say(list(self._callers), self._here(curious=False)))
 

@@ -45,6 +45,10 @@ class Network:
         self._lanes: dict[str, _Lane] = defaultdict(_Lane)
         forks.owners.add(self)
 
+    def __contains__(self, link: str) -> bool:
+        """Whether that link was dialled from here, and is not known to be closed."""
+        return link in self._calls
+
     def listen(self, address: str) -> int:
         """Returns the port."""
         self._hub = Hub(self._secret, self._incoming, self._timeout, address)

@@ -7,7 +7,7 @@ import msgspec
 
 from instep.net.message import Message
 
-PROTOCOL = 2  # Of every message between hosts. `Knock` and `Refused` must never change.
+PROTOCOL = 3  # Of every message between hosts. `Knock` and `Refused` must never change.
 
 # Numeric, since ZeroMQ would look a name up on the thread that answers heartbeats.
 Address = Annotated[str, msgspec.Meta(pattern=r"^\d{1,3}(\.\d{1,3}){3}:\d{1,5}\Z")]

@@ -7,7 +7,7 @@ from typing import IO
 
 import msgspec
 
-from instep.events import Evaluated, Event, Log, Record, Rewound, Stepped
+from instep.events import Change, Changed, Evaluated, Event, Log, Record, Rewound, Stepped
 
 _MOST_UNWRITTEN = 100_000
 
@@ -15,15 +15,19 @@ _MOST_UNWRITTEN = 100_000
 class JsonLines:
     """A line is one unbuffered write, so a reader sees it at once. NaN and infinity become null."""
 
-    def __init__(self, metrics: Path, evaluations: Path, log: Path) -> None:
+    def __init__(self, metrics: Path, evaluations: Path, log: Path, members: Path) -> None:
         self._paths: dict[type, Path] = {Stepped: metrics, Evaluated: evaluations, Log: log}
+        self._paths[Changed] = members
         self._files: dict[type, IO[bytes]] = {}
         self._unwritten = {kind: deque[bytes](maxlen=_MOST_UNWRITTEN) for kind in self._paths}
+        self._replacing = False  # The unwritten changes are to be the whole of their file.
 
     def write(self, event: Event) -> None:
         if isinstance(event, Rewound):
             self._cut_after(Stepped, event.step)
             self._cut_after(Evaluated, event.evaluated)
+        elif isinstance(event, Changed):
+            self._write_changes(event)
         if not isinstance(event, Stepped | Evaluated | Log):
             return
         kind = type(event)
@@ -33,11 +37,29 @@ class JsonLines:
 
     def close(self) -> None:
         try:
-            for kind in self._paths:
+            for kind in Stepped, Evaluated, Log:
                 self._flush(kind)
+            self._write_changes(Changed([]))
         finally:
             for file in self._files.values():
                 file.close()
+
+    def _write_changes(self, event: Changed) -> None:
+        lines, path = self._unwritten[Changed], self._paths[Changed]
+        if event.anew:
+            lines.clear()
+            self._replacing = True
+        lines += (_line_of(change, event.time) for change in event.changes)
+        if not self._replacing:
+            self._flush(Changed)
+            return
+        if (file := self._files.pop(Changed, None)) is not None:
+            file.close()
+        partial = path.with_name(f".{path.name}.partial")
+        partial.write_bytes(b"".join(lines))
+        partial.replace(path)
+        lines.clear()
+        self._replacing = False
 
     def _cut_after(self, kind: type, step: int) -> None:
         def stays(line: bytes) -> bool:
@@ -59,6 +81,16 @@ class JsonLines:
                 file.truncate(file.tell() - written)
                 raise OSError("the disk is full")
             lines.popleft()
+
+
+def _line_of(change: Change, now: float) -> bytes:
+    record: Record = {
+        "time": round(now - change.age, 3),
+        "step": change.step,
+        "event": change.event,
+    }
+    record |= {"name": change.name} | ({"reason": change.reason} if change.reason else {})
+    return msgspec.json.encode(record) + b"\n"
 
 
 class History:

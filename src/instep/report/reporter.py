@@ -8,7 +8,7 @@ from typing import Protocol
 
 import msgspec
 
-from instep.events import Evaluated, Event, Finished, Log, Stepped
+from instep.events import Changed, Evaluated, Event, Finished, Log, Stepped
 
 _MOST_WAITING = 20_000  # Events, past which a sink misses log records. It never misses a step.
 
@@ -27,7 +27,7 @@ class Reporter:
         """Events for the sink wait until `open`. It alone gets the `first`."""
         outlet = _Outlet(name, sink, self.warn)
         for event in first:
-            outlet.put(_timed(event))
+            outlet.put(timed(event))
         self._outlets.append(outlet)
 
     def open(self) -> None:
@@ -37,7 +37,7 @@ class Reporter:
 
     def emit(self, event: Event) -> None:
         """From any thread."""
-        event = _timed(event)
+        event = timed(event)
         for outlet in self._outlets:
             outlet.put(event)
 
@@ -58,12 +58,12 @@ class Reporter:
                 outlet.join()
 
 
-def _timed(event: Event) -> Event:
+def timed(event: Event) -> Event:
     """Times are all from this machine's clock, since the control logic has none."""
     if isinstance(event, Stepped | Evaluated):
         record = {"step": event.record["step"], "time": time.time() - event.age, **event.record}
         return msgspec.structs.replace(event, record=record)
-    if isinstance(event, Log) and event.time is None:
+    if isinstance(event, Changed) or (isinstance(event, Log) and event.time is None):
         return msgspec.structs.replace(event, time=time.time())
     return event
 

@@ -70,10 +70,11 @@ class Client:
         self._boards: dict[tuple[int, m.Id], Board] = {}  # By shard, and the lease last written.
         self._held: tuple[m.Id, ...] = ()
         self.shards: list[list[Wire]] = []  # The copy to read from is the first.
+        self.bytes_sent = 0  # Of tensors, under the present lease.
 
     def begin(self, task: m.Task) -> None:
         known = bool(self.shards) and task.id[0] == self._lease[0]
-        self._lease, self._held = task.id, task.held
+        self._lease, self._held, self.bytes_sent = task.id, task.held, 0
         if known:
             return
         self.close()
@@ -110,6 +111,7 @@ class Client:
         }
         for wire, frames in waiting.items():
             self._send(wire, frames)
+        self.bytes_sent += sum(_size_of(wish, cargo) for wish, cargo, _ in loads.values())
         broken_at: dict[Wire, float] = {}
         while waiting:
             self._check()
@@ -161,3 +163,10 @@ class Client:
             time.sleep(_REDIAL_SECONDS)
         else:
             raise AbandonedError(f"the server {wire.contact.name} at {call.address} {call.closed}")
+
+
+def _size_of(wish: r.Wish, cargo: Cargo) -> int:
+    """Buffers and a remote model's arguments travel in the wish itself."""
+    if isinstance(wish, r.Push):
+        return cargo.size + sum(len(part.buffers) for part in wish.parts)
+    return cargo.size + (len(wish.content) if isinstance(wish, r.Invoke | r.Reverse) else 0)

@@ -22,6 +22,7 @@ from instep.state.checkpoints import Origin
 
 
 class ServerRun(Launcher[Host]):
+    _strategy = "server"
     _trade = Trade("instep.server.process", m.FromWorker, m.Applied | m.Done)
     _between_hosts = m.BetweenHosts
 

@@ -98,16 +98,20 @@ class Trainer:
             mirror.pull()
         if task.kind == "summarize":
             record = self._passes.summarize(self._evaluated(task))
-            return m.Done(id=task.id, seconds=timed.take(), record=record, pieces=[])
+            return self._done(record=record, pieces=[])
         if task.kind == "evaluate":
             sums = self._sum(self._passes.evaluate, task.first, task.stop).values
             plain = [(tuple(node), vars(tally) | {"buffers": None}) for node, tally in sums.items()]
-            return m.Done(id=task.id, seconds=timed.take(), pieces=[codec.dumps(plain)])
+            return self._done(pieces=[codec.dumps(plain)])
         sums = self._gradients(task).values
         self._spec = None
         with timed("reduce"):
             mirror.push(sums)
-        return m.Done(id=task.id, seconds=timed.take(), moved=self._moved, pieces=[])
+        return self._done(moved=self._moved, pieces=[])
+
+    def _done(self, **fields: Any) -> m.Done:
+        seconds, sent = self._stopwatch.take(), self._mirror.client.bytes_sent
+        return m.Done(id=self._task.id, seconds=seconds, bytes_sent=sent, **fields)
 
     def _gradients(self, task: m.Task) -> Forest[Tally]:
         """A trainer that has the whole batch takes its micro-batches as a plain loop would."""

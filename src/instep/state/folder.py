@@ -28,6 +28,11 @@ class RunFile(msgspec.Struct):
     checkpoints_elsewhere: bool  # Not where: a URL may hold a password.
     has_checkpoint: bool = False
     finished_at: int | None = None  # The step of the model, until the run is started again.
+    steps: int | None = None  # Older folders lack these two.
+    strategy: str | None = None
+
+    def text(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
 
 class FolderInUseError(RunError):
@@ -44,6 +49,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.evaluations = path / "eval.jsonl"
         self.log = path / "log.jsonl"
+        self.members = path / "members.jsonl"
         self.tensorboard = path / "tensorboard"
         self.ticket = path / "ticket"
         self._elsewhere = bool(checkpoint_to)
@@ -101,22 +107,20 @@ class RunFolder:
                 raise RunError(
                     f"{path} exists, with no {lacking} to go on from: choose another folder"
                 )
-        self._describe(RunFile(FORMAT, self._elsewhere, checkpoint is not None))
+        self._describe(RunFile(FORMAT, self._elsewhere, checkpoint is not None, steps=steps))
         progress = checkpoint.progress if checkpoint else Progress()
         for path, last in ((self.metrics, progress.step), (self.evaluations, progress.evaluated)):
             if path.exists():
                 write_atomically(path, (line for line, r in _lines(path) if r["step"] <= last))
         return checkpoint
 
-    def note(self, **changes: bool | int) -> None:
+    def note(self, **changes: bool | int | str) -> None:
         """After `begin`."""
         if (changed := msgspec.structs.replace(self._described, **changes)) != self._described:
             self._describe(changed)
 
     def _describe(self, described: RunFile) -> None:
-        write_atomically(
-            self._run_file, [msgspec.json.format(msgspec.json.encode(described)), b"\n"]
-        )
+        write_atomically(self._run_file, [described.text()])
         self._described = described
 
     def _check_fits(

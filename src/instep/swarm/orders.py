@@ -1,6 +1,6 @@
 """What a host and its workers say to each other when a `Job` is run as a swarm."""
 
-from instep.events import Record
+from instep.events import Changed, Record
 from instep.hosting.messages import Fatal, Goodbye, Hello, Logs, Retiring, Stop
 from instep.net.message import Message, Parcel
 from instep.swarm.settings import Averaging
@@ -16,6 +16,10 @@ class Enter(Parcel, frozen=True, kw_only=True):
     listen: str | None = None
     advertise: str | None = None
     outbound_only: bool = False
+    folder: str | None = None  # The host's, for queries.
+    step: int = 0  # The last that the host has recorded.
+    past: Changed | None = None  # For a worker that goes ahead,
+    replacing: bool = False  # and whether it does so because the others were lost.
 
 
 class Begin(Message, frozen=True):
@@ -23,7 +27,7 @@ class Begin(Message, frozen=True):
 
 
 class Appoint(Message, frozen=True):
-    """Of a host's workers, this one evaluates and gives the checkpoints and the model."""
+    """Of a host's workers, this one evaluates and gives the timeline, checkpoints and model."""
 
     evaluated: int
 
@@ -43,6 +47,10 @@ class Recorded(Message, frozen=True):
     evaluation: bool = False
 
 
+class Noted(Message, frozen=True):
+    changed: Changed
+
+
 class CheckpointTaken(Parcel, frozen=True):
     step: int
     error: str | None = None
@@ -55,5 +63,6 @@ class Trained(Parcel, frozen=True):
 
 ToWorker = Enter | Begin | Appoint | TakeCheckpoint | Stop
 FromWorker = (
-    Invitation | Recorded | CheckpointTaken | Trained | Hello | Logs | Fatal | Retiring | Goodbye
-)
+    Invitation | Recorded | Noted | CheckpointTaken | Trained | Hello | Logs | Fatal | Retiring
+    | Goodbye
+)  # fmt: skip

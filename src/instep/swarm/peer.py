@@ -10,10 +10,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from instep.errors import InstepError, JobError, RunError
+from instep.events import Changed
 from instep.hosting.options import DEFAULT_TIMEOUT, check_timeout
+from instep.hosting.queries import Query
+from instep.hosting.reception import Reception
+from instep.hosting.timeline import OF_AN_EARLIER_START, Timeline, TimelineTalk
 from instep.job import positive_number
 from instep.net import addresses, peers
 from instep.net.inquiry import Inquiry
@@ -56,6 +61,9 @@ class Peer:
     """
 
     _may_begin = False  # Whether it begins the ticket's swarm, should it find none of its peers.
+    # What the host of a job's worker knows.
+    _folder: Path | None = None
+    _past, _bygone, _step = Changed([]), OF_AN_EARLIER_START, 0
 
     def __init__(
         self,
@@ -81,7 +89,8 @@ class Peer:
         if found and not listen:
             bind = addresses.address_towards(found.partition(":")[0]), 0
         self._timeout = timeout or about.get("timeout", DEFAULT_TIMEOUT)
-        self._network, keys = Network(given.secret, m.BetweenPeers, self._timeout), Keys()
+        incoming = m.BetweenPeers | TimelineTalk | Query
+        self._network, keys = Network(given.secret, incoming, self._timeout), Keys()
         own: tuple[str, ...] = ()
         try:
             if not outbound_only:
@@ -123,6 +132,17 @@ class Peer:
         self._mesh = Mesh(keys.card, perform, self._node.tell, lambda *a: self._seat.arrive(*a))
         self._mesh.proven = found
         self._seat: Seat = Seat(keys.name, self._mesh, self._node.tell, self._soon)
+        self._timeline = Timeline(
+            self._node.membership,
+            self._timeout,
+            lambda action: self._note(action) if isinstance(action, Changed) else perform(action),
+            self._past,
+            time.monotonic(),
+            self._bygone,
+        )
+        self._timeline.arrived([keys.name])
+        self._reception = Reception(self._timeline, None, perform, self._bell.ring)
+        self._reception.folder = self._folder
 
     @property
     def ticket(self) -> str:
@@ -206,7 +226,7 @@ class Peer:
         events: list[peers.Heard | peers.Closed] = []
         try:
             while not self._closed:
-                node.handle([e for e in events if not self._mesh.takes(e)], time.monotonic())
+                self._handle([e for e in events if not self._mesh.takes(e)], time.monotonic())
                 while self._calls:
                     while self._calls:
                         self._calls.popleft()()
@@ -219,11 +239,24 @@ class Peer:
         except Exception as error:  # noqa: BLE001 - The loop raises it at its next call.
             self._error = error
         self._take_leave(events)
+        self._reception.close()
         if exchanger := self._seat.leave():
             exchanger.join(self._timeout)
         network.close()
         with self._changed:
             self._changed.notify_all()
+
+    def _handle(self, events: list[peers.Heard | peers.Closed], now: float) -> None:
+        for event in events:
+            if isinstance(event, peers.Heard):
+                self._timeline.heard(event.link, event.message, now)
+                self._reception.heard(event.link, event.message, now)
+        self._node.handle(events, now)
+        self._timeline.advance(self._step, now)
+        self._reception.advance()
+
+    def _note(self, changed: Changed) -> None:
+        """The timeline has changed."""
 
     def _take_leave(self, events: list[peers.Heard | peers.Closed]) -> None:
         """Closing a link with unread data resets it, and the follower could miss a commit."""
@@ -248,6 +281,8 @@ class Peer:
         if isinstance(message, m.Notice):
             log.log(logging.getLevelName(message.log.level), "%s", message.log.message)
             return
+        if isinstance(message, m.Commit):
+            self._step = message.position.round
         with self._changed:
             if isinstance(message, m.Welcome | Adrift):
                 self._welcomed = isinstance(message, m.Welcome)

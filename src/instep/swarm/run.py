@@ -12,7 +12,16 @@ from instep.errors import JobError, RunError
 from instep.events import Evaluated, Event, Finished, Started, Stepped
 from instep.hosting.crew import Crew, Site, Trade
 from instep.hosting.messages import Fatal, Retiring, error_of
-from instep.hosting.news import Arrived, Deserted, Dismiss, Lost, News, Outcome, Received
+from instep.hosting.news import (
+    ON_SIGTERM,
+    Arrived,
+    Deserted,
+    Dismiss,
+    Lost,
+    News,
+    Outcome,
+    Received,
+)
 from instep.hosting.options import DEFAULT_TIMEOUT, Options
 from instep.hosting.orders import refuse_in_worker
 from instep.hosting.store import Store, ticket_in
@@ -66,6 +75,7 @@ class SwarmRun:
         self._inside: list[str] = []  # and are in it. The first of those is appointed.
         self._idle: list[str] = []  # Those inside that have not been told to begin.
         self._port_holder: str | None = None
+        self._has_been_inside = False
         self._saved_at, self._saving = time.monotonic(), options.storage.out is not None
         self._leave_by: float | None = None
 
@@ -105,6 +115,7 @@ class SwarmRun:
             origin = Origin(job, "a swarm's", self._ticket.run)
             if checkpoint := store.begin(origin, facts.plan.steps, self._joins):
                 self._progress = checkpoint.progress
+            store.name_strategy("swarm")
             store.add_sinks([])
         if self._history is not None:
             if store is not None:
@@ -154,6 +165,10 @@ class SwarmRun:
             listen=None if closed else listen,
             advertise=reach.advertise if holder else None,
             outbound_only=closed,
+            folder=str(store.folder.path.absolute()) if store else None,
+            step=self._progress.step,
+            past=store.past_changes() if store and first else None,
+            replacing=self._has_been_inside,
             pieces=list(checkpoint.snapshot) if checkpoint else [],
         )
         self._entering.append(name)
@@ -182,6 +197,8 @@ class SwarmRun:
                 self._reporter.emit(Evaluated(record))
             case o.Recorded(record, evaluation=False) if record["step"] > self._progress.step:
                 self._stepped(Stepped(record), record["step"])
+            case o.Noted(changed) if self._inside[:1] == [name]:
+                self._reporter.emit(changed)
             case o.CheckpointTaken(step, error) if self._saving and self._store:
                 if error is None:
                     reached = msgspec.structs.replace(self._progress, step=step)
@@ -192,7 +209,7 @@ class SwarmRun:
             case Retiring() if self._inside == [name]:
                 self._leave()
             case Retiring():
-                self._crew.dismiss(Dismiss(name, "has left, on SIGTERM"))
+                self._crew.dismiss(Dismiss(name, ON_SIGTERM))
                 self._lose(name)
             case Fatal():
                 raise error_of(message)
@@ -202,6 +219,7 @@ class SwarmRun:
             self._entering.remove(name)
             self._inside.append(name)
             self._idle.append(name)
+            self._has_been_inside = True
             self._appoint(name)
         if self._inside[:1] == [name]:
             self._ticket = ticket

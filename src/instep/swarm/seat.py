@@ -5,7 +5,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Protocol
 
-from instep.net.group import LinkGroup, Swapper
+import msgspec
+
+from instep.net.group import LinkGroup, Swapper, Transfers
 from instep.net.message import Message
 from instep.net.shared import SharedGroup
 from instep.swarm.averaging import Contribution, Means, Memory, average
@@ -136,6 +138,20 @@ class Seat:
         self._soon(take)
 
 
+class _Meter:
+    """Counts the bytes that are sent through a group."""
+
+    def __init__(self, group: Swapper) -> None:
+        self._group, self.sent = group, 0
+
+    def swap(self, sends: Transfers, receives: Transfers) -> None:
+        self.sent += sum(tensor.nbytes for _, tensor in sends)
+        self._group.swap(sends, receives)
+
+    def close(self) -> None:
+        self._group.close()
+
+
 class _Exchanger(threading.Thread):
     def __init__(
         self,
@@ -158,17 +174,19 @@ class _Exchanger(threading.Thread):
             if len({card.machine for card in cards}) < len(cards):
                 swapper = SharedGroup(self.link, self._rank, len(cards))
             training = [rank for rank, card in enumerate(cards) if not card.auxiliary]
-            place = Place(swapper, self._rank, self._group.shares, training)
+            meter = _Meter(swapper)
+            place = Place(meter, self._rank, self._group.shares, training)
             while order := self.orders.get():
-                self._serve(place, *order)
+                self._serve(place, meter, *order)
         except Exception as error:  # noqa: BLE001 - It ends this peer, unless the group was left.
             self._report(self, error, None)
         swapper.close()
 
-    def _serve(self, place: Place, round_: int, memory: Memory) -> None:
+    def _serve(self, place: Place, meter: _Meter, round_: int, memory: Memory) -> None:
         contribution = self._occupant.contribution(round_)
-        part = contribution.part if contribution else None
+        part, meter.sent = contribution.part if contribution else None, 0
         held = average(place, self._group.schema, contribution, memory)
+        part = part and msgspec.structs.replace(part, bytes_sent=meter.sent)
         self._report(self, m.Reduced(self.generation, round_, part), held)
 
     def _post(self, ranks: list[int], pieces: list[memoryview]) -> None:

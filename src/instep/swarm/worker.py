@@ -1,10 +1,12 @@
 """A worker of `--strategy swarm`: an ordinary training loop around `instep.Optimizer`."""
 
+import contextlib
 import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -19,11 +21,13 @@ from instep.compute.seeding import seed_generators
 from instep.compute.stopwatch import Stopwatch
 from instep.compute.tally import Tally
 from instep.errors import JobError
-from instep.events import PHASES, Record, with_metrics
+from instep.events import PHASES, Changed, Record, with_metrics
 from instep.hosting.messages import Stop
 from instep.hosting.process import Line, Loaded, serve
+from instep.hosting.timeline import DIED
 from instep.job import BatchLoss
 from instep.keys import derive_key
+from instep.net.message import Message
 from instep.plan import Plan, Spec
 from instep.state import codec, snapshot, weights
 from instep.swarm import orders as o
@@ -45,8 +49,32 @@ def own_plan(plan: Plan, name: str) -> Plan:
     return msgspec.structs.replace(plan, batch_size=plan.micro_batch_size, **own)
 
 
-class _Founder(Peer):
-    _may_begin = True
+class _HostedPeer(Peer):
+    def __init__(self, enter: o.Enter, send: Callable[[Message], None]) -> None:
+        self._send, self._appointed = send, False
+        self._may_begin, self._step = enter.may_begin, enter.step
+        self._folder = None if enter.folder is None else Path(enter.folder)
+        self._past = enter.past or self._past
+        if enter.replacing:
+            self._bygone = DIED
+        super().__init__(
+            enter.ticket,
+            listen=enter.listen,
+            advertise=enter.advertise,
+            outbound_only=enter.outbound_only,
+            timeout=enter.timeout,
+        )
+
+    def appoint(self) -> None:
+        def begin() -> None:
+            self._appointed = True
+            self._note(self._timeline.whole(time.monotonic()))
+
+        self._soon(begin)
+
+    def _note(self, changed: Changed) -> None:
+        if self._appointed:
+            self._send(o.Noted(changed))
 
 
 def _work(loaded: Loaded, line: Line) -> None:
@@ -58,22 +86,16 @@ def _work(loaded: Loaded, line: Line) -> None:
     line.greet(hello, inbox.put)
     if isinstance(enter := inbox.get(), Stop):
         return
-    with (_Founder if enter.may_begin else Peer)(
-        enter.ticket,
-        listen=enter.listen,
-        advertise=enter.advertise,
-        outbound_only=enter.outbound_only,
-        timeout=enter.timeout,
-    ) as peer:
+    with contextlib.closing(_HostedPeer(enter, line.send)) as peer:
         Worker(loaded, replica, peer, enter, line).run(inbox)
 
 
 class Worker:
     def __init__(
-        self, loaded: Loaded, replica: Replica, peer: Peer, enter: o.Enter, line: Line
+        self, loaded: Loaded, replica: Replica, peer: _HostedPeer, enter: o.Enter, line: Line
     ) -> None:
         self._replica, self._loader, self._send, job = replica, loaded.loader, line.send, loaded.job
-        self._plan, self._stopwatch = loaded.plan, Stopwatch(replica.device)
+        self._plan, self._stopwatch, self._peer = loaded.plan, Stopwatch(replica.device), peer
         assert not isinstance(job.loss, BatchLoss)
         self._loss = compiled(job.loss) if job.compile else job.loss
         self._own_plan = own_plan(self._plan, loaded.orders.name)
@@ -120,6 +142,7 @@ class Worker:
                 self._optimizer.load_state_from_peers()
             case o.Appoint(evaluated):
                 self._evaluated = evaluated
+                self._peer.appoint()
             case o.TakeCheckpoint(at_once=True):
                 self._take_checkpoint()
             case o.TakeCheckpoint():
@@ -227,6 +250,7 @@ class Worker:
                 sums[key] = [sums[key][0] + total, sums[key][1] + weight]
             own = defaultdict(float, {key: total for key, (total, _) in part.figures.items()})
             members[name] = {"micro_batches": int(own["batches"]), "samples": part.samples}
+            members[name]["bytes_sent"] = part.bytes_sent
             members[name] |= {phase: round(own[f"time {phase}"], 6) for phase in PHASES}  # type: ignore[misc]
         means = {key: total / weight for key, (total, weight) in sums.items() if weight}
         record: Record = {

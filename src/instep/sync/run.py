@@ -19,6 +19,7 @@ from instep.sync.control.setup import Setup, Task
 
 
 class Run(Launcher[Host]):
+    _strategy = "sync"
     _trade = Trade("instep.sync.process", m.FromWorker, m.Applied)
     _between_hosts = m.BetweenHosts
 

@@ -152,7 +152,7 @@ class Host:
                 self._retiring.add(name)
                 self._to_leader(m.Pause())
             case Retiring():
-                self._emit(a.Dismiss(name, "has left, on SIGTERM"))
+                self._emit(a.Dismiss(name, a.ON_SIGTERM))
                 self._lose(name)
             case Fatal():
                 raise error_of(message)
@@ -191,7 +191,7 @@ class Host:
         for name in self._begun if self._leaving is None else ():
             self._workers.remove(name)
             if name in self._retiring:
-                self._emit(a.Dismiss(name, "has left, on SIGTERM"))
+                self._emit(a.Dismiss(name, a.ON_SIGTERM))
             else:
                 self._emit(a.Dismiss(name, None, replace=True))
         self._begun, self._assembled = [], self._assembled * (not self._begun)

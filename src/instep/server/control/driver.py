@@ -273,13 +273,14 @@ class Driver:
         }
 
     def _tail(self, split: Split, leases: list[Lease]) -> Record:
-        nothing = {"micro_batches": 0, "samples": 0} | dict.fromkeys(PHASES, 0.0)
+        nothing = {"micro_batches": 0, "samples": 0, "bytes_sent": 0} | dict.fromkeys(PHASES, 0.0)
         members = {name: dict(nothing) for name in self._leases.trainers}
         for lease in leases:
             figures, numbers = members.setdefault(lease.trainer, dict(nothing)), lease.numbers
             positions = self._plan.positions(split, lease.work[1], numbers.start, numbers.stop)
             figures["micro_batches"] += len(numbers)
             figures["samples"] += len(positions)
+            figures["bytes_sent"] += lease.done.bytes_sent if lease.done else 0
             for phase, seconds in lease.done.seconds.items() if lease.done else ():
                 figures[phase] = round(figures[phase] + seconds, 6)
         seconds, self._recorded_at = self._leases.now - self._recorded_at, self._leases.now

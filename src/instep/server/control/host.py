@@ -141,7 +141,7 @@ class Host:
             if a.role_of(member) == a.SERVER or not (others or self.membership.followers):
                 self._stop(a.End())
             else:
-                self._emit(a.Dismiss(member, "has left, on SIGTERM"))
+                self._emit(a.Dismiss(member, a.ON_SIGTERM))
                 self._lose(member)
         elif isinstance(message, Fatal):
             self._lose(member)

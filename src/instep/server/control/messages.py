@@ -167,6 +167,7 @@ class Task(Parcel, frozen=True, kw_only=True):
 class Done(Parcel, frozen=True, kw_only=True):
     id: Id
     seconds: dict[str, float]
+    bytes_sent: int = 0  # Of tensors, to all servers.
     moved: str | None = None  # A buffer whose change cannot be combined with another's.
     record: Record | None = None  # Of a summary.
 

@@ -167,9 +167,8 @@ class Part(msgspec.Struct, frozen=True):
 
     samples: int
     figures: Figures = {}
-    rates: list[
-        dict[str, Any]
-    ] = []  # By parameter group: what a loop's own scheduler may have set.
+    rates: list[dict[str, Any]] = []  # By parameter group: what a loop's scheduler may have set.
+    bytes_sent: int = 0  # Of tensors, in that round.
 
 
 class Reduced(Message, frozen=True):

@@ -15,6 +15,7 @@ from instep.errors import InstepError, RunError
 from instep.events import Evaluated, Log, Stepped
 from instep.hosting.ledger import Ledger
 from instep.hosting.messages import error_of, fatal_of
+from instep.hosting.news import ON_SIGTERM
 from instep.hosting.rules import HERE
 from instep.net.membership import Membership
 from instep.net.message import Message
@@ -224,7 +225,7 @@ class Host:
             self._stopping = False
             self._leave(a.End())
         for member in members if not (self._stopping or self._parting) else ():
-            self._emit(a.Dismiss(member, "has left, on SIGTERM"))
+            self._emit(a.Dismiss(member, ON_SIGTERM))
             self._lose(member)
 
     def _gather(self, member: str) -> None:
