@@ -252,6 +252,8 @@ def test_a_host_joins_by_a_restart_and_ctrl_c_loses_no_step(strategy, shell):
     assert "the first host has stopped the run" in shell.finish(second.process, 1).err
     assert second.steps()[-1]["loss"] == first.steps()[-1]["loss"]
     assert "goes back" not in first.log() and not shell.survivors()
+    joined = {name for event, name in second.timeline() if event == "joined"}
+    assert joined >= set(first.steps()[-1]["members"]) and second.timeline()[0][0] == "driver"
     team.hurry()
     shell.finish(team.train("first", "--strategy", strategy).process)
     losses = [record["loss"] for record in undisturbed().history]

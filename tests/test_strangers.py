@@ -1,6 +1,7 @@
 """What may not get into a run, against one that is going on."""
 
 import contextlib
+import json
 import random
 import socket
 
@@ -72,6 +73,20 @@ def test_another_protocol_is_refused(run, monkeypatch):
     monkeypatch.setattr(inquiry, "PROTOCOL", 1000)
     with pytest.raises(instep.RunError, match=r"speaks protocol \d and this instep 1000"):
         inquiry.Inquiry(run.ticket, coming=True)
+
+
+def test_the_doctor_measures_the_run_and_outlives_an_engine_that_crashes(run):
+    (run.shell.folder / "deepspeed.py").write_text("import os; os.kill(os.getpid(), 9)")
+    output = run.shell.finish(run.shell.start("doctor", run.ticket.text(), "--json"), 1).out
+    (run.shell.folder / "deepspeed.py").unlink()
+    report = json.loads(output)
+    found = {f["name"]: f for section in ("engines", "run") for f in report[section]}
+    assert [name for name, f in found.items() if f["status"] == "error"] == ["deepspeed"]
+    assert "ends its process" in found["deepspeed"]["detail"] and not report["ok"]
+    assert {found[name]["status"] for name in ("gloo", "fsdp", "exactness", "versions")} == {"ok"}
+    (host,) = report["hosts"]
+    assert host["values"]["members"] == ["w0"] and host["values"]["download_bytes_per_second"] > 0
+    assert run.ticket.text()[10:40] not in output
 
 
 def test_garbage_oversized_frames_and_idle_connections_disturb_nothing(run):

@@ -61,7 +61,7 @@ class Mirror:
 
     def _update(self, inquiry: Inquiry) -> None:
         about = inquiry.ask_again()
-        hosts = filter(None, (host["address"] for host in about["hosts"]))
+        hosts = (address for host in about["hosts"] for address in host["addresses"])
         addresses = dict.fromkeys([inquiry.address, *hosts, *self._ticket.addresses])
         self._ticket = Ticket(self._ticket.secret, tuple(addresses)[:_MOST_ADDRESSES])
         if all(self._copy(inquiry, name) for name in get_args(q.FileName)):

@@ -12,7 +12,7 @@ from instep.net.message import Message, Parcel
 FileName = Literal["run.json", "metrics.jsonl", "eval.jsonl", "log.jsonl", "members.jsonl"]
 
 PIECE_BYTES = 256 * 2**10
-MOST_ECHO_BYTES = 2**20
+MOST_ECHO_BYTES = 8 * 2**20
 TAIL_BYTES = 4096
 
 

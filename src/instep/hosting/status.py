@@ -5,6 +5,7 @@ from typing import Any
 from instep.events import Record
 from instep.hosting.messages import Facts
 from instep.net.membership import Membership
+from instep.net.peers import Peer
 
 RECENT_STEPS = 20
 
@@ -12,10 +13,6 @@ RECENT_STEPS = 20
 def describe(facts: Facts, membership: Membership, step: int, recent: list[Record]) -> Record:
     """`recent` has the newest step first."""
     seconds = sum(record.get("seconds", 0) for record in recent)
-    hosts: list[dict[str, Any]] = [
-        {"name": peer.name, "pid": peer.pid, "address": next(iter(peer.addresses), None)}
-        for peer in (membership.me, *membership.followers.values())
-    ]
     return {
         "state": "running",
         "step": step,
@@ -23,8 +20,13 @@ def describe(facts: Facts, membership: Membership, step: int, recent: list[Recor
         "loss": recent[0].get("loss") if recent else None,
         "samples_per_second": _samples(recent) / seconds if seconds else None,
         "driver": membership.me.name,
-        "hosts": hosts,
+        "hosts": list(map(describe_host, (membership.me, *membership.followers.values()))),
     }
+
+
+def describe_host(peer: Peer) -> dict[str, Any]:
+    first = next(iter(peer.addresses), None)
+    return {"name": peer.name, "pid": peer.pid, "address": first, "addresses": peer.addresses}
 
 
 def share_of(member: str, recent: list[Record]) -> float:

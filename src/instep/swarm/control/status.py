@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from instep.hosting.status import describe_host
 from instep.swarm.control.board import Board
 from instep.swarm.control.messages import Card
 from instep.swarm.control.rounds import Rounds
@@ -30,10 +31,7 @@ def describe_swarm(
         "settings": rounds.schema.settings if rounds.schema else {},
         "samples_per_second": view.speed or None,
         "driver": leader,
-        "hosts": [
-            {"name": name, "pid": card.peer.pid, "address": next(iter(card.peer.addresses), None)}
-            for name, card in cards.items()
-        ],
+        "hosts": [describe_host(card.peer) for card in cards.values()],
         "members": [
             {"name": name, "host": name, "state": state(name), "share": share(name)}
             for name in cards
