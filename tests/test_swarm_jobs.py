@@ -43,8 +43,17 @@ def test_one_worker_gives_a_plain_loops_model_also_when_resumed(tmp_path):
     assert [m["bytes_sent"] for m in result.history[-1]["members"].values()] == [0]
 
 
+NAMED = """
+import dataclasses
+plain = job
+
+def job(words="ours"):
+    return dataclasses.replace(plain(), identity={"vocabulary": words})
+"""
+
+
 def test_hosts_join_die_and_resume_with_the_swarms_own_settings(shell):
-    team = Team(shell)
+    team = Team(shell, NAMED)
     how = (
         "--swarm",
         "local_steps=true",
@@ -61,6 +70,9 @@ def test_hosts_join_die_and_resume_with_the_swarms_own_settings(shell):
     first = team.train("first", *command)
     first.steps_with(2)
     second, third = team.join("second", first), team.join("third", first, "--outbound-only")
+    stranger = team.join("stranger", first, "--set", "words=theirs")
+    error = shell.finish(stranger.process, 1).err
+    assert "the job's vocabulary is ours in the swarm, and theirs here" in error
     first.steps_with(4)
     status = team.status("second")
     assert status["strategy"] == "swarm" and len(status["members"]) == 4

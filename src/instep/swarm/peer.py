@@ -61,8 +61,9 @@ class Peer:
     """
 
     _may_begin = False  # Whether it begins the ticket's swarm, should it find none of its peers.
-    # What the host of a job's worker knows.
+    # What a job's worker knows.
     _folder: Path | None = None
+    _identity: dict[str, str] | None = None
     _past, _bygone, _step = Changed([]), OF_AN_EARLIER_START, 0
 
     def __init__(

@@ -87,6 +87,7 @@ class EveryRound(_Sitter):
     ) -> None:
         super().__init__(peer, trainee.state)
         self._trainee, self._seen = trainee, 0
+        schema = msgspec.structs.replace(schema, identity=peer._identity)
         self.book: Logbook[Contribution, State] = Logbook(schema, position, delay, peer._tell)
 
     @property

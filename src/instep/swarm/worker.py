@@ -21,7 +21,7 @@ from instep.compute.seeding import seed_generators
 from instep.compute.stopwatch import Stopwatch
 from instep.compute.tally import Tally
 from instep.errors import JobError
-from instep.events import PHASES, Changed, Record, with_metrics
+from instep.events import PHASES, Changed, Record, sendable, with_metrics
 from instep.hosting.messages import Stop
 from instep.hosting.process import Line, Loaded, serve
 from instep.hosting.timeline import DIED
@@ -101,6 +101,7 @@ class Worker:
         self._own_plan = own_plan(self._plan, loaded.orders.name)
         stored = snapshot.restore(replica, b"".join(enter.pieces)) if enter.pieces else None
         enter.pieces.clear()
+        peer._identity = {name: sendable(str(value)) for name, value in job.identity.items()}
         peer._node.extras = {"steps": self._plan.steps, "threads": torch.get_num_threads()}
         self._optimizer = optimizer = Optimizer(
             replica.optimizer,

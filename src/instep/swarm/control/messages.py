@@ -103,6 +103,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     in_step: bool = True  # Every peer applies every round, and one that cannot is given the state.
     most_backlog: int = 4  # Rounds whose means a peer may hold unapplied.
     settings: dict[str, Any] = {}
+    identity: dict[str, str] | None = None  # A `Job`'s. A loop of the user's own has none.
 
     def description(self) -> dict[str, Any]:
         own = {"compression": self.compression, "group_size": self.group_size}

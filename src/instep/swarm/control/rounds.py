@@ -106,7 +106,10 @@ class Rounds:
         schema = self.schema if self._holders() else next(filter(None, schemas), None)
         if schema and offer.schema:
             words = "is {} in the swarm, and {} here"
-            if found := difference(schema.description(), offer.schema.description(), words=words):
+            found = difference(schema.description(), offer.schema.description(), words=words)
+            if not found and None not in (schema.identity, offer.schema.identity):
+                found = difference(schema.identity, offer.schema.identity, "the job's", words)
+            if found:
                 self._send([card.peer.name], m.Rejected(found))
                 return
         self._offers[card.peer.name] = card, offer
