@@ -48,7 +48,6 @@ class EngineRun(Launcher[Host]):
             options = dataclasses.replace(options, storage=Storage(), reach=reach)
         super().__init__(source, options, history)
         self._choice, self._strategy = choice, choice.strategy
-        self._unwritten: a.Save | None = None  # Without a folder, this is the only checkpoint.
         self._lent: a.Save | Checkpoint | None = None  # It stays open while a crew may read it.
         self._assembled: list[str] = []
 
@@ -66,9 +65,8 @@ class EngineRun(Launcher[Host]):
 
     def keep(self, saved: m.Saved) -> None:
         if saved.path is not None:
-            self._unwritten, self._lent = a.Save(saved.progress, OpenFile(saved.path)), None
-            if self._outputs.store is not None:
-                self._outputs.store.save(saved.progress, self._unwritten.snapshot)
+            self._lent = None
+            self._keep(a.Save(saved.progress, OpenFile(saved.path)))
 
     def outcome(self, trained: m.Trained) -> a.Outcome:
         return a.Outcome(trained.step, trained.digest, False, OpenFile(trained.path), False)
@@ -102,9 +100,4 @@ class EngineRun(Launcher[Host]):
         if (names := self._crew.standing()) != self._assembled:
             self._assembled = names
             inputs = [*inputs, Assembled(names)]
-        end, store, unwritten = super()._handle(inputs, now), self._outputs.store, self._unwritten
-        if unwritten and store and store.saved_step == unwritten.progress.step:
-            self._unwritten = None
-        if self._host.uplink is not None:
-            self._entrance.arrived()
-        return end
+        return super()._handle(inputs, now)

@@ -26,8 +26,9 @@ def restore(replica: Replica, team: Team, path: str) -> dict[Any, Any]:
     def entry(name: str, size: int) -> Tensor:
         return team.broadcast(torch.empty(size, dtype=torch.uint8) if team.rank else read(name))
 
-    size = team.gather(b"" if team.rank else b"%d" % len(read(codec.TREE)))[0]
-    state = codec.deferred(entry(codec.TREE, int(size)).numpy().tobytes(), entry)
+    tree = torch.empty(0, dtype=torch.uint8) if team.rank else read(codec.TREE)
+    size = int(team.gather(b"%d" % len(tree))[0])
+    state = codec.deferred(team.broadcast(tree.resize_(size)).numpy().tobytes(), entry)
     parameters, states = state.pop("parameters"), state["optimizer"]["state"]
     state["optimizer"]["state"] = {}
     snapshot.adopt(replica, codec.fetched(state) | {"parameters": parameters})

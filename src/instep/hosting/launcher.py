@@ -7,14 +7,14 @@ import resource
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
 
 from instep.events import Changed, Event, Log, Started
 from instep.hosting import news as a
 from instep.hosting.crew import Crew, Site, Trade
 from instep.hosting.entrance import Entrance
-from instep.hosting.ledger import Ledger
+from instep.hosting.host import BaseHost
 from instep.hosting.messages import Hello
 from instep.hosting.options import Options
 from instep.hosting.orders import refuse_in_worker
@@ -27,7 +27,6 @@ from instep.hosting.timeline import DIED, Exit, Timeline, TimelineTalk
 from instep.launch.signals import LEAVE_SECONDS, StopSignals
 from instep.launch.source import Source
 from instep.net.link import Bell, wait
-from instep.net.membership import Membership
 from instep.net.message import Message
 from instep.net.peers import Dial, HangUp, Heard, Peer, Say
 from instep.net.ticket import Ticket
@@ -38,20 +37,7 @@ from instep.state.checkpoints import Checkpoint, Origin
 _LOG_BYTES = 64_000  # A second, to the driver's host. This host's own log misses none.
 
 
-class Logic(Protocol):
-    membership: Membership
-    ledger: Ledger
-
-    @property
-    def deadline(self) -> float | None:
-        """When to `handle` again, even with no events."""
-
-    def start(self, addresses: Iterable[str], founder: bool) -> None: ...
-
-    def handle(self, events: Iterable[a.Input], now: float) -> list[Any]: ...
-
-
-L = TypeVar("L", bound=Logic)
+L = TypeVar("L", bound=BaseHost)
 
 
 class Launcher(ABC, Generic[L]):
@@ -65,6 +51,7 @@ class Launcher(ABC, Generic[L]):
         self._logs: deque[Log] = deque()
         self._log_second = self._log_bytes = 0
         self._following = False
+        self._unwritten: a.Save | None = None  # Without a folder, this is the only checkpoint.
         self._store: Store | None = None  # Once this host has begun to write to it.
 
     def execute(self) -> a.Outcome | None:
@@ -199,7 +186,7 @@ class Launcher(ABC, Generic[L]):
             return end
         reception.advance()
         self._following = membership.uplink is not None
-        if membership.belongs:
+        if membership.belongs or host.uplink is not None:
             self._entrance.arrived()
         if membership.leading:
             self._outputs.take_over(host.ledger, now)
@@ -208,6 +195,9 @@ class Launcher(ABC, Generic[L]):
             self._outputs.emit(timeline.whole(now))
         elif membership.known is not known:
             self._write_ticket()
+        unwritten, store = self._unwritten, self._store
+        if unwritten and store and store.saved_step == unwritten.progress.step:
+            self._unwritten = None
         return None
 
     def _tell(self, action: Say | Changed) -> None:
@@ -215,6 +205,12 @@ class Launcher(ABC, Generic[L]):
             self._network.perform(action)
         else:
             self._outputs.emit(action)
+
+    def _keep(self, checkpoint: a.Save) -> None:
+        """For a strategy that may have to go back to it. It is held until it is written."""
+        self._unwritten, self._checkpoint = checkpoint, None
+        if self._outputs.store is not None:
+            self._outputs.store.save(checkpoint.progress, checkpoint.snapshot)
 
     def _stored(self) -> Checkpoint | None:
         """The folder's newest checkpoint. The one that was read at the start serves once."""

@@ -31,7 +31,6 @@ class ServerRun(Launcher[Host]):
     ) -> None:
         super().__init__(source, options, history)
         self._settings = settings
-        self._unwritten: a.Save | None = None  # Without a folder, this is the only checkpoint.
 
     def _site(self) -> Site:
         entrance, options = self._entrance, self._options
@@ -79,18 +78,8 @@ class ServerRun(Launcher[Host]):
         enter = m.Enter(self._ticket.secret, interface, entrance.timeout)
         return Host(setup, me, enter, progress.mark, self._newest, time.monotonic())
 
-    def _handle(self, inputs: list[a.Input], now: float) -> a.End | None:
-        end, store, unwritten = super()._handle(inputs, now), self._outputs.store, self._unwritten
-        if self._host.uplink is not None:
-            self._entrance.arrived()
-        if unwritten and store and store.saved_step == unwritten.progress.step:
-            self._unwritten = None
-        return end
-
     def _perform(self, action: a.Save) -> None:
-        self._unwritten, self._checkpoint = action, None
-        if self._outputs.store is not None:
-            self._outputs.store.save(action.progress, action.snapshot)
+        self._keep(action)
 
     def _newest(self) -> a.Save | None:
         if self._unwritten is None and (checkpoint := self._stored()) is not None:

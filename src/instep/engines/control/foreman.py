@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from instep.errors import RunError
 from instep.events import Log
 from instep.hosting.rules import HERE, MUSTER_SECONDS, TRIES
-from instep.net.message import Message
+from instep.hosting.setbacks import Setbacks
 
 
 class Foreman:
@@ -15,7 +15,7 @@ class Foreman:
         self._hosts, self._log, self._muster_until = hosts, log, now + MUSTER_SECONDS
         self.offers: dict[str, list[str]] = {}  # By link.
         self.crew: dict[str, str] = {}  # Each worker's link, by rank.
-        self._furthest = self._setbacks = 0
+        self._setbacks = Setbacks()
 
     @property
     def deadline(self) -> float | None:
@@ -34,12 +34,11 @@ class Foreman:
         self._hosts = 1
         return True
 
-    def route(self, message: Message) -> list[tuple[str, list[str], Message]]:
-        """`message` for each link, with the crew's workers behind it."""
+    def by_link(self) -> dict[str, list[str]]:
         names = defaultdict(list)
         for name, link in self.crew.items():
             names[link].append(name)
-        return [(link, behind, message) for link, behind in names.items()]
+        return names
 
     def withdraw(self, link: str, name: str) -> None:
         if name in self.offers.get(link, ()):
@@ -47,7 +46,6 @@ class Foreman:
 
     def count_failure(self, step: int, what: str) -> None:
         """Raises if new crews get no further."""
-        self._setbacks = 1 if step > self._furthest else self._setbacks + 1
-        self._furthest = max(step, self._furthest)
-        if self._setbacks >= TRIES:
-            raise RunError(f"the run failed {TRIES} times, after step {self._furthest}. {what}")
+        if self._setbacks.add(step):
+            furthest = self._setbacks.furthest
+            raise RunError(f"the run failed {TRIES} times, after step {furthest}. {what}")

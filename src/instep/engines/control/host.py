@@ -4,7 +4,7 @@ The host that began the run leads it to the end, and alone has its checkpoints. 
 and end workers and keep the records: the steps are the engine's.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,13 +15,13 @@ from instep.engines.control.foreman import Foreman
 from instep.errors import InstepError, RunError
 from instep.events import Evaluated, Log, Stepped
 from instep.hosting import news as a
-from instep.hosting.ledger import Ledger, Records
-from instep.hosting.messages import Fatal, Hello, Logs, Retiring, error_of, fatal_of
+from instep.hosting.host import BaseHost
+from instep.hosting.ledger import Records
+from instep.hosting.messages import Fatal, Hello, Retiring, error_of, fatal_of
 from instep.hosting.rules import COMING_SECONDS, HERE
 from instep.hosting.status import RECENT_STEPS, describe, share_of
-from instep.net.membership import Membership
 from instep.net.message import Message
-from instep.net.peers import Closed, Dropped, Heard, Peer, Refused, Say
+from instep.net.peers import Dropped, Peer, Refused, Say
 from instep.plan import difference
 
 
@@ -50,18 +50,13 @@ class Files(Protocol):
     def outcome(self, trained: m.Trained) -> a.Outcome: ...
 
 
-class Host:
+class Host(BaseHost):
     def __init__(
         self, setup: Setup, me: Peer, mark: tuple[int, int], files: Files, now: float
     ) -> None:
-        self._setup, self._files, self._now = setup, files, now
-        self._actions: list[Any] = []
-        self._emit = self._actions.append
-        self.membership = Membership(me, setup.timeout, self, self._emit)
-        self.ledger = Ledger(mark, self._emit)
-        self.uplink: str | None = None  # Once the first host has welcomed this one.
+        super().__init__(me, setup.timeout, mark, now)
+        self._setup, self._files = setup, files
         self._foreman: Foreman | None = None
-        self._search: tuple[list[str], bool] | None = None
         self._workers: list[str] = []
         self._assembled: list[str] = []  # Those that have yet to be offered,
         self._begun: list[str] = []  # are in the crew,
@@ -73,54 +68,34 @@ class Host:
         self._over: m.Over | None = None
         self._ended_at = now
 
-    @property
-    def deadline(self) -> float | None:
-        times = [self.membership.deadline, self._foreman.deadline if self._foreman else None]
-        times += [self._ended_at + COMING_SECONDS] if self._end else []
-        return min((time for time in times if time and time > self._now), default=None)
-
     def start(self, addresses: Iterable[str], founder: bool) -> None:
-        self._search = ([] if founder else list(addresses)), founder
+        super().start([] if founder else addresses, founder)
 
-    def handle(self, events: Iterable[a.Input | Assembled], now: float) -> list[Any]:
-        self._now, search, self._search = now, self._search, None
-        if search is not None:
-            self._guarded(self.membership.start, *search, now)
-        for event in events:
-            self._guarded(self._take, event)
-        self._guarded(self._advance)
+    def _deadlines(self) -> list[float | None]:
+        crew = self._foreman.deadline if self._foreman else None
+        return [crew, self._ended_at + COMING_SECONDS if self._end else None]
+
+    def _caught(self, error: InstepError) -> None:
+        if self._was_led and self.uplink is None:
+            reasons = str(error).removeprefix("cannot join the run: ")
+            error = RunError(f"the first host is gone, and the run with it: {reasons}")
+        self._conclude(a.End(error=error))
+
+    def _settle(self) -> None:
         if self._end is not None and not self._is_awaited():
             self.membership.leave()
             self._emit(self._end)
-        actions = self._actions.copy()
-        self._actions.clear()
-        return actions
-
-    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
-        try:
-            action(*arguments)
-        except InstepError as error:
-            if self._was_led and self.uplink is None:
-                reasons = str(error).removeprefix("cannot join the run: ")
-                error = RunError(f"the first host is gone, and the run with it: {reasons}")
-            self._conclude(a.End(error=error))
 
     def _take(self, event: a.Input | Assembled) -> None:
         match event:
             case a.Received(name, message) if name in self._workers:
                 self._from_worker(name, message)
-            case Heard(link, message):
-                self._from_host(link, message)
-            case Closed(link, why):
-                self.membership.closed(link, why, self._now)
             case a.Arrived(names):
                 self._workers += names
             case Assembled(names):
                 self._assembled = names
             case a.Lost(name) if name in self._workers:
                 self._lose(name)
-            case a.Logged(records) if self.uplink is not None:
-                self._emit(Say([self.uplink], Logs(records)))
             case a.Deserted():
                 raise RunError(f"every worker was lost, after step {self.ledger.mark[0]}")
             case a.Interrupted():
@@ -136,7 +111,7 @@ class Host:
             begin = self._files.begin(list(foreman.crew))
             if begin.progress.step < self.ledger.mark[0]:
                 note = f"the run goes back from step {self.ledger.mark[0]} to {begin.progress.step}"
-                self._announce(Log("WARNING", note))
+                self.announce(Log("WARNING", note))
             if begin.progress.mark != self.ledger.mark:
                 self.ledger.rewind(begin.progress.mark)
                 self._brief(list(self.membership.followers))
@@ -162,7 +137,7 @@ class Host:
                 entries = self.ledger.add((Evaluated if evaluation else Stepped)(record), self._now)
                 self._emit(Say(list(self.membership.followers), Records(entries)))
                 if note is not None:
-                    self._announce(note)
+                    self.announce(note)
             case m.Saved(paused=paused) if name in self._begun:
                 self._files.keep(message)
                 self._emit(a.Send([name], m.Taken(message.path or "")))
@@ -223,13 +198,14 @@ class Host:
                 else:
                     self._fail(foreman, f"{name} was lost")
 
-    def _to_crew(self, message: Message) -> None:
-        for link, names, said in self._foreman.route(message) if self._foreman else ():
+    def _to_crew(self, message: m.Begin | m.Publish | m.Disband) -> None:
+        for link, names in self._foreman.by_link().items() if self._foreman else ():
             if link == HERE:
-                self._obey(names, said)
+                self._obey(names, message)
+            elif isinstance(message, m.Disband):
+                self._emit(Say([link], message))
             else:
-                relayed = isinstance(said, m.Begin | m.Publish)
-                self._emit(Say([link], m.Relay(names, said) if relayed else said))  # type: ignore[arg-type]
+                self._emit(Say([link], m.Relay(names, message)))
 
     def _pause(self, foreman: Foreman) -> None:
         if foreman.crew and not self._pausing:
@@ -239,7 +215,7 @@ class Host:
     def _fail(self, foreman: Foreman, what: str) -> None:
         if self._leaving is None:
             foreman.count_failure(self.ledger.mark[0], what)
-            self._announce(Log("WARNING", f"all workers start again, since {what}"))
+            self.announce(Log("WARNING", f"all workers start again, since {what}"))
         self._disband()
 
     def _disband(self) -> None:
@@ -250,10 +226,6 @@ class Host:
     def _brief(self, links: list[str]) -> None:
         if links:
             self._emit(Say(links, m.Chronicle(self.ledger.everything(self._now))))
-
-    def _announce(self, log: Log) -> None:
-        self._emit(log)
-        self._emit(Say(list(self.membership.followers), Logs([log])))
 
     # Other hosts.
 
@@ -272,8 +244,6 @@ class Host:
             case m.Chronicle(entries) if is_uplink:
                 self.uplink, self._was_led = link, True
                 self.ledger.adopt(entries, now)
-            case Logs(records) if is_uplink or is_follower:
-                self._actions += [msgspec.structs.replace(log, time=None) for log in records]
             case m.Enrol():
                 self._enrol(link, message)
             case m.Over(failure=None) if is_uplink:
@@ -298,7 +268,7 @@ class Host:
             self._tell_the_end([link])
 
     def lead(self) -> None:
-        self._foreman = Foreman(self._setup.hosts, self._announce, self._now)
+        self._foreman = Foreman(self._setup.hosts, self.announce, self._now)
 
     def follow(self, link: str) -> None:
         setup, me = self._setup, self.membership.me
@@ -318,7 +288,7 @@ class Host:
             if link in foreman.crew.values():
                 self._fail(foreman, f"{peer.name} {'has left' if left else 'was lost'}")
             else:
-                self._announce(Log("INFO", f"{peer.name} has left"))
+                self.announce(Log("INFO", f"{peer.name} has left"))
 
     def about(self) -> dict[str, Any]:
         recent, membership = self.ledger.latest(RECENT_STEPS), self.membership

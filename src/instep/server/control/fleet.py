@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from instep.errors import RunError
 from instep.events import Evaluated, Log, Record, Stepped
 from instep.hosting.news import End, Save
+from instep.hosting.setbacks import Setbacks
 from instep.plan import Progress
 from instep.server.control import messages as m
 from instep.server.control.leases import Leases
@@ -20,7 +21,6 @@ from instep.server.control.setup import Setup
 T = TypeVar("T")
 Script = Generator[None, None, T]
 
-_MOST_SETBACKS = 3  # With no new step between them.
 _SLOWEST_COPY = 10  # Times as long as another copy of its shard has taken, and a timeout.
 _SILENT_TIMEOUTS = 12
 
@@ -66,7 +66,7 @@ class Fleet:
         self.upset = False
         self.deadline: float | None = None
         self._answers: dict[m.Id, dict[str, Any]] = {}
-        self._setbacks, self._furthest = 0, 0
+        self._setbacks = Setbacks()
         self._said = ""
 
     @property
@@ -156,7 +156,8 @@ class Fleet:
             self.post(position.id, [name], assume)
         yield from self.collect(position.id)
         self.holders = [[name] for name in names]
-        if reached > progress.step or (self.position is not None and reached == self._furthest):
+        again = self.position is not None and reached == self._setbacks.furthest
+        if reached > progress.step or again:
             self._count_setback(reached, progress.step)
         return position
 
@@ -205,10 +206,8 @@ class Fleet:
         return {name: server.host for name, server in self.servers.items()}
 
     def _count_setback(self, reached: int, step: int) -> None:
-        self._setbacks = 1 if reached > self._furthest else self._setbacks + 1
-        self._furthest = max(self._furthest, reached)
-        if self._setbacks >= _MOST_SETBACKS:
-            note = f"a shard was lost {self._setbacks} times with no step past {self._furthest}"
+        if (setbacks := self._setbacks).add(reached):
+            note = f"a shard was lost {setbacks.count} times with no step past {setbacks.furthest}"
             raise RunError(note)
         where = f"the checkpoint of step {step}" if step else "its start"
         note = f"a shard was lost after step {reached}: the run goes back to {where}"

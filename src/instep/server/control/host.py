@@ -10,17 +10,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import msgspec
-
-from instep.errors import RunError
+from instep.errors import InstepError, RunError
 from instep.events import Evaluated, Log, Stepped
 from instep.hosting import news as a
-from instep.hosting.ledger import Ledger, Records
-from instep.hosting.messages import Facts, Fatal, Logs, Retiring, error_of, fatal_of
+from instep.hosting.host import BaseHost
+from instep.hosting.ledger import Records
+from instep.hosting.messages import Facts, Fatal, Retiring, error_of, fatal_of
 from instep.hosting.rules import COMING_SECONDS, HERE
-from instep.net.membership import Membership
 from instep.net.message import Message
-from instep.net.peers import Closed, Dropped, Heard, Peer, Refused, Say
+from instep.net.peers import Dropped, Peer, Refused, Say
 from instep.plan import Progress, difference
 from instep.server.control import messages as m
 from instep.server.control.driver import Driver
@@ -32,7 +30,7 @@ _ORPHAN_TIMEOUTS = 24  # That a host of trainers waits for a leader.
 _SERVERS_OWN = ("optimizer", "optimizer group", "scheduler", "parameter", "buffer")
 
 
-class Host:
+class Host(BaseHost):
     def __init__(
         self,
         setup: Setup,
@@ -43,13 +41,9 @@ class Host:
         now: float,
     ) -> None:
         """`mark` is that of the checkpoint that `stored` gives, or of a run that has not begun."""
-        self._setup, self._enter, self.stored, self._now = setup, enter, stored, now
-        self._actions: list[Any] = []
-        self._emit = self._actions.append
-        self.membership = Membership(me, setup.timeout, self, self._emit)
-        self.ledger, self.saved = Ledger(mark, self._emit), mark[0]
+        super().__init__(me, setup.timeout, mark, now)
+        self._setup, self._enter, self.stored, self.saved = setup, enter, stored, mark[0]
         self.driver: Driver | None = None
-        self.uplink: str | None = None  # Once the leader has welcomed this host.
         self._terms = itertools.count()
         self._residents: dict[str, m.Ready | None] = {}
         self._offered: set[str] = set()
@@ -62,61 +56,48 @@ class Host:
         self._end: a.End | None = None
         self._over: m.Over | None = None
 
-    @property
-    def deadline(self) -> float | None:
-        times = [self.membership.deadline, self._search_at]
-        times += self.driver.deadlines if self.driver else []
-        times += [self._ended_at + COMING_SECONDS] if self._end else []
-        return min((time for time in times if time and time > self._now), default=None)
-
     def start(self, addresses: Iterable[str], founder: bool) -> None:
         self._search, self._search_at = (list(addresses), founder), self._now
 
-    def handle(self, events: Iterable[a.Input], now: float) -> list[Any]:
-        self._now = now
-        if self._search_at is not None and now >= self._search_at:
-            self._search_at = None
-            self._guarded(self.membership.start, *(self._search or ([], False)), now)
-            self._search = None
-        for event in events:
-            self._guarded(self._take, event)
-        self._guarded(self.membership.tick, now)
+    def _deadlines(self) -> list[float | None]:
+        ending = self._ended_at + COMING_SECONDS if self._end else None
+        return [self._search_at, ending, *(self.driver.deadlines if self.driver else ())]
+
+    def _prepare(self) -> None:
+        if self._search_at is not None and self._now >= self._search_at:
+            search, self._search, self._search_at = self._search or ([], False), None, None
+            self.membership.start(*search, self._now)
+
+    def _advance(self) -> None:
+        self.membership.tick(self._now)
+
+    def _settle(self) -> None:
         self._offer()
         if self.driver is not None:
-            self.driver.advance(now)
+            self.driver.advance(self._now)
         if self._end is not None and not self._is_awaited():
             self.membership.leave()
             self._emit(self._end)
-        actions = self._actions.copy()
-        self._actions.clear()
-        return actions
 
-    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
+    def _caught(self, error: InstepError) -> None:
         """Membership raises when it finds no leader, and this host may not be one."""
-        try:
-            action(*arguments)
-        except RunError as error:
-            since, timeout = self._orphaned_at, self._setup.timeout
-            if since is None or self._now >= since + _ORPHAN_TIMEOUTS * timeout:
-                self._leave(a.End(error=error if since is None else _gone_for_good(error)))
-            else:
-                self._search_at = self._now + min(timeout, 1.0)
+        if not isinstance(error, RunError):
+            raise error
+        since, timeout = self._orphaned_at, self._setup.timeout
+        if since is None or self._now >= since + _ORPHAN_TIMEOUTS * timeout:
+            self._leave(a.End(error=error if since is None else _gone_for_good(error)))
+        else:
+            self._search_at = self._now + min(timeout, 1.0)
 
     def _take(self, event: a.Input) -> None:
         match event:
             case a.Received(member, message) if member in self._residents:
                 self._from_worker(member, message)
-            case Heard(link, message):
-                self._from_host(link, message)
-            case Closed(link, why):
-                self.membership.closed(link, why, self._now)
             case a.Arrived(members):
                 self._residents |= dict.fromkeys(members)
                 self._emit(a.Send(members, self._enter))
             case a.Lost(member):
                 self._lose(member)
-            case a.Logged(records) if self.uplink is not None:
-                self._emit(Say([self.uplink], Logs(records)))
             case a.Deserted(role, left) if not self._can_go_on(role, left):
                 lost = "a server" if role == a.SERVER else "every worker"
                 error = RunError(f"{lost} was lost for good, after step {self.ledger.mark[0]}")
@@ -191,10 +172,6 @@ class Host:
             else:
                 self._emit(Say([link], m.Relay.of(names, message)))
 
-    def announce(self, log: Log) -> None:
-        self._emit(log)
-        self._emit(Say(list(self.membership.followers), Logs([log])))
-
     def record(self, event: Stepped | Evaluated) -> None:
         self._followers.record(event, self._now)
 
@@ -232,8 +209,6 @@ class Host:
                 self.ledger.merge(entries, now)
             case m.Chronicle(entries) if is_uplink:
                 self.ledger.adopt(entries, now)
-            case Logs(records) if is_uplink or is_follower:
-                self._actions += [msgspec.structs.replace(log, time=None) for log in records]
             case m.Enrol():
                 self._enrol(link, message)
             case m.Welcome(step) if is_uplink and membership.leader:

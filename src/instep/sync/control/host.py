@@ -5,21 +5,19 @@ and behind a link while it follows. Its records and checkpoints do not depend on
 """
 
 import itertools
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, get_args
 
 import msgspec
 
 from instep.errors import InstepError, RunError
 from instep.events import Evaluated, Log, Stepped
-from instep.hosting.ledger import Ledger
+from instep.hosting.host import BaseHost
 from instep.hosting.messages import error_of, fatal_of
 from instep.hosting.news import ON_SIGTERM
 from instep.hosting.rules import HERE
-from instep.net.membership import Membership
 from instep.net.message import Message
-from instep.net.peers import Closed, Dropped, Heard, Peer, Refused, Say
+from instep.net.peers import Dropped, Peer, Refused, Say
 from instep.plan import difference
 from instep.sync.control import actions as a
 from instep.sync.control import messages as m
@@ -34,75 +32,41 @@ from instep.sync.control.status import describe_run
 _FOR_THE_DRIVER = get_args(m.ToDriver)
 
 
-class Host:
+class Host(BaseHost):
     def __init__(self, setup: Setup, me: Peer, mark: tuple[int, int], now: float) -> None:
-        """`mark` is that of the checkpoint that the host has, or of a run that has not begun."""
-        self._setup, self._now = setup, now
-        self._actions: list[a.Action] = []
-        self._emit = self._actions.append
-        self.membership = Membership(me, setup.timeout, self, self._emit)
-        self.ledger = Ledger(mark, self._emit)
+        super().__init__(me, setup.timeout, mark, now)
+        self._setup = setup
         self._household = Household(setup.timeout, self._emit)
         gather = None if setup.replicas is None else self._gather
         self.saver = Saver(self._household, self.ledger, self._emit, now, gather)
         self.office: Office | None = None
         self._terms = itertools.count()
-        self._uplink: str | None = None  # Once the leader has welcomed this host.
         self._first_workers: set[str] | None = None  # Those of them that have yet to stand.
         self._hosts = setup.hosts
         self._deserted_at: float | None = None
-        self._put_off: deque[Callable[[], None]] = deque()  # What must not run inside the driver.
         self._leaving: set[str] = set()  # Workers that wait to be rid of their shards,
         self._stopping = False  # after which the host itself may leave.
         self._parting: Parting | None = None
 
-    @property
-    def deadline(self) -> float | None:
-        """When to `handle` again, even with no events."""
-        parts = (self.membership, self._household, self.office, self._parting)
-        times = [part.deadline for part in parts if part is not None]
-        return min((t for t in (*times, self._deserted_at) if t and t > self._now), default=None)
+    def _deadlines(self) -> list[float | None]:
+        parts = (self._household, self.office, self._parting)
+        return [self._deserted_at, *(part.deadline for part in parts if part is not None)]
 
-    def start(self, addresses: Iterable[str], founder: bool) -> None:
-        self._put_off.append(lambda: self.membership.start(addresses, founder, self._now))
+    def _caught(self, error: InstepError) -> None:
+        self._conclude(a.End(error=error))
 
-    def handle(self, events: Iterable[a.Input], now: float) -> list[a.Action]:
-        self._now = now
-        self._guarded(self._catch_up)
-        for event in events:
-            self._guarded(self._take, event)
-        self._guarded(self._advance)
+    def _settle(self) -> None:
         if self._parting is not None:
-            self._parting.advance(now)
-        actions = self._actions.copy()
-        self._actions.clear()
-        return actions
-
-    def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
-        try:
-            action(*arguments)
-            self._catch_up()
-        except InstepError as error:
-            self._conclude(a.End(error=error))
-
-    def _catch_up(self) -> None:
-        while self._put_off:
-            self._put_off.popleft()()
+            self._parting.advance(self._now)
 
     def _take(self, event: a.Input) -> None:
         match event:
             case a.Received(member, message) if member in self._household.residents:
                 self._from_worker(member, message)
-            case Heard(link, message):
-                self._from_host(link, message)
-            case Closed(link, why):
-                self.membership.closed(link, why, self._now)
             case a.Arrived(members):
                 self._arrive(members)
             case a.Lost(member):
                 self._lose(member)
-            case a.Logged(records) if self._uplink is not None:
-                self._emit(Say([self._uplink], m.Logs(records)))
             case a.Deserted():
                 # Followers may be on their way to a host that has only just taken over.
                 self._deserted_at = self._now + self._setup.timeout * bool(self.membership.known)
@@ -185,14 +149,14 @@ class Host:
         if self._first_workers is None:
             return
         self._first_workers.discard(after or "")
-        if self._first_workers or not (self.office or self._uplink):
+        if self._first_workers or not (self.office or self.uplink):
             return
         if not (standings := self._household.offer()):
             return
         if self.office is not None:
             self.office.offered(HERE, standings)
-        elif self._uplink is not None:
-            self._emit(Say([self._uplink], m.Offer(standings)))
+        elif self.uplink is not None:
+            self._emit(Say([self.uplink], m.Offer(standings)))
 
     def _retire(self, member: str) -> None:
         """A machine that shuts down signals every process, and one must yet give the checkpoint."""
@@ -236,9 +200,9 @@ class Host:
     def _to_driver(self, member: str, message: Message) -> None:
         if self.office is not None:
             self.office.receive(HERE, member, message, self._now)
-        elif self._uplink is not None:
+        elif self.uplink is not None:
             relay = m.Relay.of([member], message)
-            self._emit(Say([self._uplink], relay, isinstance(message, m.Exported)))
+            self._emit(Say([self.uplink], relay, isinstance(message, m.Exported)))
 
     def _to_members(self, link: str, members: list[str], message: Message) -> None:
         if link != HERE:
@@ -258,7 +222,7 @@ class Host:
         if isinstance(action, Stepped | Evaluated):
             self._record(action)
         elif isinstance(action, Log):
-            self._announce(action)
+            self.announce(action)
         elif isinstance(action, a.End):
             self._put_off.append(lambda: self._conclude(action))
 
@@ -266,14 +230,10 @@ class Host:
         self._pass_on(self.ledger.add(event, self._now), source=HERE)
 
     def _pass_on(self, entries: list[m.Entry], source: str) -> None:
-        links = [*self.membership.followers, self._uplink]
+        links = [*self.membership.followers, self.uplink]
         if entries and (others := [link for link in links if link and link != source]):
             self._emit(Say(others, m.Records(entries)))
         self.saver.release()
-
-    def _announce(self, log: Log) -> None:
-        self._emit(log)
-        self._emit(Say(list(self.membership.followers), m.Logs([log])))
 
     # Other hosts.
 
@@ -287,14 +247,12 @@ class Host:
                 office.receive(link, member, message.opened(), now)
             case m.Records(entries) if is_uplink or is_follower:
                 self._pass_on(self.ledger.merge(entries, now), source=link)
-            case m.Logs(records) if is_uplink or is_follower:
-                self._actions += [msgspec.structs.replace(log, time=None) for log in records]
             case m.Offer(standings) if is_follower and office and standings:
                 office.offered(link, standings)
             case m.Enrol():
                 self._enrol(link, message)
             case m.Welcome(recorded) if is_uplink and membership.leader:
-                self._uplink, self._hosts, membership.belongs = link, 1, True
+                self.uplink, self._hosts, membership.belongs = link, 1, True
                 self._emit(Log("INFO", f"the driver is on {membership.leader.name}"))
                 self._emit(Say([link], m.Records(self.ledger.since(recorded, now))))
                 self._offer()
@@ -345,13 +303,13 @@ class Host:
     def adrift(self) -> None:
         if self.office is not None:
             self.office.close()
-        self.office = self._uplink = None
+        self.office = self.uplink = None
         self._household.detach_all()
 
     def follower_lost(self, link: str, peer: Peer, left: bool) -> None:
         if self.office is not None:
             how = ("INFO", "has left") if left else ("WARNING", "was lost")
-            self._announce(Log(how[0], f"{peer.name} {how[1]}"))
+            self.announce(Log(how[0], f"{peer.name} {how[1]}"))
             self._put_off.append(lambda: self._release(link))
 
     def _release(self, link: str) -> None:

@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 from instep.errors import RunError
 from instep.events import Log
 from instep.hosting.rules import MUSTER_SECONDS
+from instep.hosting.setbacks import Setbacks
 from instep.net.message import Message
 from instep.sync.control import messages as m
 from instep.sync.control.actions import Action, Send
 from instep.sync.control.driver import Driver
 from instep.sync.control.setup import Setup
-
-_MOST_SETBACKS = 3  # Losses of every copy of the state, with no new step between them.
 
 
 class Office:
@@ -33,10 +32,8 @@ class Office:
         self._hosts, self._muster_until = hosts, now + MUSTER_SECONDS
         self._numbers = itertools.count()
         self._waiting: dict[str, m.Standing] = {}
-        self._furthest, self._setbacks = recorded, 0
-        self._sent_back: set[str] = (
-            set()
-        )  # Those that were told to `Forget`, and have yet to stand.
+        self._setbacks = Setbacks(recorded)  # Losses of every copy of the state.
+        self._sent_back: set[str] = set()  # Told to `Forget`, they have yet to stand.
         self._patient_until: float | None = None  # For those, or for the holders of missing shards.
         self.links: dict[str, str] = {}  # By member.
         self.driver: Driver | None = None
@@ -91,8 +88,8 @@ class Office:
         if self.driver is None:
             if (base := self._base(now)) is None:
                 return
-            if base.progress.step < self._furthest:
-                note = f"no worker has the state of step {self._furthest} any more"
+            if base.progress.step < (furthest := self._setbacks.furthest):
+                note = f"no worker has the state of step {furthest} any more"
                 self._emit(
                     Log("WARNING", f"{note}: the run goes back to step {base.progress.step}")
                 )
@@ -134,12 +131,10 @@ class Office:
         if self.driver is None or not self.driver.orphaned:
             return
         step, some_left = self.driver.progress.step, bool(self.driver.roster.with_state())
-        self._setbacks = 1 if step > self._furthest else self._setbacks + 1
-        self._furthest = max(step, self._furthest)
-        if self._setbacks >= _MOST_SETBACKS:
+        if self._setbacks.add(step):
             self._restart()
             lost = "a shard of the optimizer" if some_left else "every worker"
-            raise RunError(f"{lost} was lost {self._setbacks} times, after step {step}")
+            raise RunError(f"{lost} was lost {self._setbacks.count} times, after step {step}")
         self._go_back() if some_left else self._restart()
 
     def _go_back(self) -> None:
