@@ -12,11 +12,14 @@ from instep.events import Changed, Stepped
 from instep.hosting import queries
 from instep.hosting.ledger import Ledger
 from instep.hosting.mirror import Mirror
+from instep.hosting.store import Store
 from instep.hosting.timeline import Timeline
 from instep.net.inquiry import Inquiry, NoAnswerError
 from instep.net.membership import Membership
 from instep.net.peers import Dropped, Heard, Peer, Say
 from instep.net.ticket import find_ticket
+from instep.report.reporter import Reporter
+from instep.state.checkpoints import Origin
 from instep.swarm import Peer as SwarmPeer
 
 
@@ -102,6 +105,17 @@ def test_after_a_storm_all_hosts_have_one_timeline_that_ends_with_the_living(see
     assert present == {name for box in world.living for name in box.workers}
     assert [name for event, name in leader.lines if event == "driver"][-1] == leader.name
     assert all(box.lines == leader.lines for box in world.living)
+
+
+def test_an_older_folder_and_a_damaged_timeline_open(tmp_path):
+    (tmp_path / "run.json").write_text('{"format": 1, "checkpoints_elsewhere": false}')
+    with contextlib.closing((store := Store(tmp_path, None, Reporter())).folder):
+        store.begin(Origin({}, "cpu", "run"), steps=7)
+        assert not store.past_changes().changes
+        good = '{"time": 1, "step": 0, "event": "joined", "name": "w0"}\n'
+        store.folder.members.write_text(f"[]\n{good}{good.replace('joined', 'sang')}{good[:20]}")
+        assert [change.name for change in store.past_changes().changes] == ["w0"]
+    assert json.loads((tmp_path / "run.json").read_text())["steps"] == 7
 
 
 def lines(first, last, mark=""):

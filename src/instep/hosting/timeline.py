@@ -118,9 +118,7 @@ class Timeline:
         present = {self._name, *(peer.name for peer in followers.values())}
         for link in [link for link in self._links if link not in followers]:
             if (host := self._links.pop(link)) not in present:
-                left = host in self._dropped
-                how: Exit = ("left", "its host has left") if left else ("lost", "its host was lost")
-                self._remove({host}, how)
+                self._remove({host}, self._exit_with(host))
         self._dropped.clear()
         if taking_over:
             self._remove({""}, self._bygone)
@@ -138,6 +136,12 @@ class Timeline:
                 self._links[link] = followers[link].name
                 self._read(followers[link].name, roll)
         self._publish(newcomers, anew=taking_over)
+
+    def _exit_with(self, host: str) -> Exit:
+        is_member = host in self._hosts  # As a swarm's peer is.
+        if host in self._dropped:
+            return "left", "was stopped" if is_member else "its host has left"
+        return DIED if is_member else ("lost", "its host was lost")
 
     def _roll(self) -> Roll:
         exits, self._exits = self._exits, {}
