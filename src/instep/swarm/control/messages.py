@@ -103,6 +103,7 @@ class Schema(msgspec.Struct, frozen=True, kw_only=True):
     in_step: bool = True  # Every peer applies every round, and one that cannot is given the state.
     most_backlog: int = 4  # Rounds whose means a peer may hold unapplied.
     settings: dict[str, Any] = {}
+    identity: dict[str, str] | None = None  # A `Job`'s. A loop of the user's own has none.
 
     def description(self) -> dict[str, Any]:
         own = {"compression": self.compression, "group_size": self.group_size}
@@ -167,9 +168,8 @@ class Part(msgspec.Struct, frozen=True):
 
     samples: int
     figures: Figures = {}
-    rates: list[
-        dict[str, Any]
-    ] = []  # By parameter group: what a loop's own scheduler may have set.
+    rates: list[dict[str, Any]] = []  # By parameter group: what a loop's scheduler may have set.
+    bytes_sent: int = 0  # Of tensors, in that round.
 
 
 class Reduced(Message, frozen=True):
