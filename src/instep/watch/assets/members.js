@@ -1,0 +1,80 @@
+// The workers' table, and the timeline.
+
+const PHASES = ["data", "forward", "backward", "reduce", "update", "waiting"];
+const VERBS = {
+  joined: "joined",
+  left: "left",
+  lost: "was lost",
+  gone: "left or was lost",
+  driver: "has the driver",
+};
+const unfolded = new Set(); // Workers whose seconds are spelled out.
+
+function showWorkers(view) {
+  const { workers, judged } = view;
+  redraw(byId("phases"), PHASES, () => PHASES.map((p) => element("span", {}, swatch(p), p)));
+  redraw(byId("workers").tBodies[0], [workers, [...unfolded]], () =>
+    workers.flatMap((worker) => workerRows(worker, () => showWorkers(view))),
+  );
+  byId("judged").textContent = workers.length
+    ? `Steps ${whole(judged[0])} to ${whole(judged[1])}. Select a worker for its seconds a step.`
+    : "These steps have no figures by worker.";
+}
+
+function workerRows({ name, share, speed, sent, seconds }, again) {
+  const spelled = PHASES.map((phase) => `${phase} ${duration(seconds[phase])}`).join(", ");
+  const total = PHASES.reduce((sum, phase) => sum + seconds[phase], 0) || 1;
+  const parts = PHASES.map((phase) =>
+    element("span", { style: { flex: seconds[phase] / total, background: `var(--${phase})` } }),
+  );
+  const onclick = () => {
+    if (!unfolded.delete(name)) unfolded.add(name);
+    again();
+  };
+  const row = element(
+    "tr",
+    { onclick },
+    element("td", { title: name }, name),
+    element("td", {}, percent(share)),
+    element("td", { className: "wide" }, figure(speed)),
+    element("td", { className: "wide" }, bytes(sent)),
+    element("td", {}, element("div", { className: "bar", title: spelled, ariaLabel: spelled }, ...parts)),
+  );
+  if (!unfolded.has(name)) return [row];
+  return [row, element("tr", {}, element("td", { className: "seconds", colSpan: 5 }, spelled))];
+}
+
+function showTimeline({ lanes, drivers, events, derived }, [first, last], zoomed) {
+  // An event may be recorded before its step is, or be of a step that was undone since.
+  const visible = (from, to) => !zoomed || (from <= last && (to ?? Infinity) >= first);
+  const place = (step) => Math.min(Math.max((step - first) / (last - first), 0), 1) * 100;
+  const span = (from, to, className, ...text) => {
+    const style = { left: `${place(from)}%`, right: `${100 - place(to ?? last)}%` };
+    return visible(from, to) ? [element("div", { className, style, title: text }, ...text)] : [];
+  };
+  const mark = (step, kind) => {
+    if (kind == null || !visible(step, step)) return [];
+    const title = `${VERBS[kind]} after step ${whole(step)}`;
+    return [element("i", { className: `mark ${kind}`, style: { left: `${place(step)}%` }, title })];
+  };
+  const lane = (name, parts) =>
+    element("div", { className: "lane" }, element("span", { title: name }, name), element("div", {}, ...parts));
+  const stay = (s) => [...span(s.first, s.last, "span"), ...mark(s.first, "joined"), ...mark(s.last, s.end)];
+  const term = (d, n) => span(d.first, drivers[n + 1]?.first, "span driver", d.name);
+
+  redraw(byId("lanes"), [lanes, drivers, first, last], () => [
+    ...(drivers.length ? [lane("driver", drivers.flatMap(term))] : []),
+    ...lanes.map(({ name, spans }) => lane(name, spans.flatMap(stay))),
+  ]);
+  const ticks = [...new Set([first, Math.round((first + last) / 2), last])];
+  redraw(byId("ticks"), ticks, () =>
+    ticks.map((step) => element("span", { style: { left: `${place(step)}%` } }, whole(step))),
+  );
+  byId("derived").hidden = !derived || !lanes.length;
+  redraw(byId("events"), events, () => events.map(eventLine).reverse());
+}
+
+function eventLine({ step, time, kind, name, reason }) {
+  const text = ` ${name} ${VERBS[kind]} after step ${whole(step)}${reason && `: ${reason}`}`;
+  return element("li", {}, element("i", { className: `mark ${kind}` }), clock(time), text);
+}

@@ -1,0 +1,76 @@
+"""Where a run's files are: in its folder, or in a copy that is kept up to date by its ticket."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from instep.errors import JobError
+from instep.hosting.mirror import Mirror
+from instep.hosting.store import ticket_in
+from instep.net.inquiry import NoAnswerError
+from instep.net.ticket import Ticket, find_ticket
+from instep.state.folder import is_in_use
+from instep.watch.masking import Mask
+
+
+class Source(Protocol):
+    folder: Path
+    title: str
+    mask: Mask
+
+    def refresh(self) -> None:
+        """May wait for the network."""
+
+    def state(self) -> str:
+        """What it is unless the files say that it has finished."""
+
+
+class _Folder:
+    """Not by `run_status`, which reads every record to find the last."""
+
+    def __init__(self, folder: Path) -> None:
+        if not any((folder / name).exists() for name in ("run.json", "metrics.jsonl")):
+            raise JobError(f"{folder} is not a run folder: it has no run.json")
+        self.folder, self.title, self.mask = folder, folder.resolve().name, Mask()
+        self.refresh()
+
+    def refresh(self) -> None:
+        if ticket := ticket_in(self.folder):  # A resumed run may have a new one.
+            self.mask.add(ticket)
+
+    def state(self) -> str:
+        return "running" if is_in_use(self.folder) else "stopped"
+
+
+class _Remote:
+    def __init__(self, ticket: Ticket, mirror: Mirror, folder: Path) -> None:
+        self.folder, self.title, self.mask = folder, f"run {ticket.run[:8]}", Mask()
+        self.mask.add(ticket)
+        self._mirror, self._answers = mirror, True
+        mirror.refresh()
+
+    def refresh(self) -> None:
+        try:
+            self._mirror.refresh()
+            self._answers = True
+        except NoAnswerError:
+            self._answers = False
+
+    def state(self) -> str:
+        return "running" if self._answers else "unreachable"
+
+
+@contextlib.contextmanager
+def source_of(run: str) -> Iterator[Source]:
+    if os.path.isdir(path := os.path.expanduser(run)):
+        yield _Folder(Path(path))
+        return
+    ticket = find_ticket(run)
+    with (
+        tempfile.TemporaryDirectory(prefix="instep-watch-") as folder,
+        contextlib.closing(Mirror(ticket, Path(folder))) as mirror,
+    ):
+        yield _Remote(ticket, mirror, Path(folder))
