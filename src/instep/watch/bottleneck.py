@@ -24,7 +24,7 @@ def findings(team: Team, strategy: str | None) -> list[Finding]:
     """The bottleneck, and then whatever else stands out."""
     if team.steps < _LEAST_STEPS or not team.seconds or not _part(team, "forward"):
         return []
-    found = [*_data(team), *_link(team, strategy), *_slow(team), *_update(team)]
+    found = [*_data(team), *_link(team, strategy), *_slow(team, strategy), *_update(team)]
     found.sort(reverse=True)
     if not found or found[0].cost < _LEAST_COST:
         found.insert(0, _waiting(team, strategy) or _computing(team))
@@ -78,7 +78,7 @@ def _link(team: Team, strategy: str | None) -> Iterator[Finding]:
         yield Finding(part, "link", "A slow link", f"{detail}{how}. {advice}")
 
 
-def _slow(team: Team) -> Iterator[Finding]:
+def _slow(team: Team, strategy: str | None) -> Iterator[Finding]:
     """By forward alone: under an engine, backward includes the wait for the slowest."""
     paces = {
         # Work that another finished first counts for no samples, so this is then a lower bound.
@@ -95,18 +95,17 @@ def _slow(team: Team) -> Iterator[Finding]:
     ratio, one = paces[slow[0]] / typical, len(slow) == 1
     # What they lose is only their arithmetic, which may be little of a step.
     busy = _part(team, "forward", slow) + _part(team, "backward", slow)
-    lockstep = _in_lockstep(team, slow)
-    effect = (
-        "Every worker has the same share, so all wait."
-        if lockstep
-        else f"{'It does' if one else 'They do'} {sum(map(team.share, slow)):.0%} of the samples, "
-        f"and the others wait {_part(team, 'waiting', _others(team, slow)):.0%} of their time."
-    )
+    effect = f"{'It does' if one else 'They do'} {team.share(slow):.0%} of the samples"
+    if _in_lockstep(team, slow):
+        effect = "Every worker has the same share, so all wait"
+    elif strategy != "swarm":  # A peer waits within its exchange.
+        waiting = _part(team, "waiting", _others(team, slow))
+        effect += f", and the others wait {waiting:.0%} of their time"
     yield Finding(
         _cost(team, slow, busy * (1 - 1 / ratio)),
         "worker",
         f"{'One slow worker' if one else 'Slow workers'}: {_listed(slow)}",
-        f"{slow[0]} takes {ratio:.1f} times as long for a sample as the typical worker. {effect}",
+        f"{slow[0]} takes {ratio:.1f} times as long for a sample as the typical worker. {effect}.",
     )
 
 
@@ -156,6 +155,7 @@ def _in_lockstep(team: Team, names: list[str]) -> bool:
 
 
 def _part(team: Team, phase: str, names: list[str] | None = None) -> float:
+    """Of the time of these workers, or of all."""
     workers = [team.workers[name] for name in names or team.workers]
     return sum(w.part(phase) * w.steps for w in workers) / sum(w.steps for w in workers)
 

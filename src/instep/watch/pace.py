@@ -10,8 +10,10 @@ _FORECAST_SECONDS = 300.0  # Long enough to have evaluations and checkpoints in 
 
 
 def recent(steps: History, seconds: float = _SECONDS) -> slice:
+    """Since the members last changed, if that leaves enough steps."""
     spent = np.nancumsum(steps["seconds"][: -_MOST_STEPS - 1 : -1])
-    count = max(int(spent.searchsorted(seconds)), _LEAST_STEPS)
+    settled = len(steps) - steps.changes[-1].row - 1 if steps.changes else len(steps)
+    count = max(min(int(spent.searchsorted(seconds)), settled), _LEAST_STEPS)
     return warmed_up(slice(max(len(steps) - count, 0), len(steps)))
 
 

@@ -41,8 +41,9 @@ class Team:
     exchange: float = 0.0
     exchange_in_backward: float = 0.0
 
-    def share(self, name: str) -> float:
-        return self.workers[name].samples / max(sum(w.samples for w in self.workers.values()), 1)
+    def share(self, names: list[str]) -> float:
+        samples = sum(worker.samples for worker in self.workers.values())
+        return sum(self.workers[name].samples for name in names) / max(samples, 1)
 
 
 def team_of(records: list[Record]) -> Team:

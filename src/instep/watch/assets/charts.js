@@ -9,8 +9,8 @@ const colour = (name, alpha = "") => () =>
   getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim() + alpha;
 
 class Chart {
-  constructor(title, format, onZoom) {
-    Object.assign(this, { format, onZoom, plot: null, curves: {} });
+  constructor({ title, format = figure, fromZero = false }, onZoom) {
+    Object.assign(this, { format, fromZero, onZoom, plot: null, curves: {} });
     this.legend = element("span", { className: "legend" });
     this.area = element("div", { className: "plot" });
     const head = element("div", { className: "head" }, element("h2", { title }, title), this.legend);
@@ -61,10 +61,8 @@ class Chart {
   options() {
     const lines = { stroke: colour("line"), width: 1 };
     const axis = { stroke: colour("faint"), grid: lines, ticks: { show: false }, gap: 4 };
-    const tick = (value) =>
-      this.format === figure && Math.abs(value) >= 1e4 && Math.abs(value) < 1e12
-        ? compact(value)
-        : this.format(value);
+    const labels = (_, at) =>
+      this.format === figure && at.some((value) => Math.abs(value) >= 1e4) ? large(at) : at.map(this.format);
     const series = SPLITS.flatMap((split) => {
       const edge = { stroke: colour(split, "66"), width: 0.75, points: { show: false } };
       const few = () => this.curves[split]?.steps.length <= (split === "train" ? 30 : 60);
@@ -81,10 +79,13 @@ class Chart {
         drag: { setScale: false, dist: 4 },
         bind: { dblclick: () => () => this.onZoom(null) },
       },
-      scales: { x: { time: false, range: () => this.extent } },
+      scales: {
+        x: { time: false, range: () => this.extent },
+        y: this.fromZero ? { range: (_, least, most) => [0, 1.08 * most || 1] } : {},
+      },
       axes: [
-        { ...axis, size: 22, space: 70, incrs: STEP_TICKS, values: (_, at) => stepLabels(at) },
-        { ...axis, size: 56, values: (_, at) => at.map(tick) },
+        { ...axis, size: 22, space: 70, incrs: STEP_TICKS, values: (_, at) => large(at) },
+        { ...axis, size: 56, values: labels },
       ],
       series: [{}, ...series],
       bands: SPLITS.map((split, n) => ({ series: [3 * n + 1, 3 * n + 2], fill: colour(split, "2b") })),
@@ -112,9 +113,9 @@ function nearest(steps, step) {
   return distances.indexOf(Math.min(...distances));
 }
 
-function stepLabels(steps) {
-  const short = steps.map(compact);
-  return new Set(short).size === steps.length ? short : steps.map(whole);
+function large(ticks) {
+  const short = ticks.map((tick) => (Math.abs(tick) < 1e15 ? compact(tick) : figure(tick)));
+  return new Set(short).size === ticks.length ? short : ticks.map(whole);
 }
 
 const charts = new Map();
@@ -122,22 +123,23 @@ const charts = new Map();
 function showCharts(view, extent, onZoom) {
   const { metrics, speed, traffic, staleness } = view.charts;
   const none = view.step ? "No finite value in these steps." : "No step yet.";
-  const uncounted = view.step ? "This run does not count the bytes that it sends." : none;
-  const ofMetric = ({ name, ...curves }) => [`metric ${name}`, name, curves, figure, none];
+  const uncounted = view.step && view.figures.sent == null && "This run does not count the bytes that it sends.";
+  const ofMetric = ({ name, ...curves }) => ({ key: `metric ${name}`, title: name, curves });
+  const ofRun = (title, train, more) => ({ key: title, title, curves: { train }, fromZero: true, ...more });
   const evaluated = (metric) => metric.name === "loss" || metric.evaluation;
   const wanted = [
     ...metrics.filter(evaluated).map(ofMetric),
-    ["speed", "Samples/s", { train: speed }, figure, none],
-    ["traffic", "Traffic a step", { train: traffic }, bytes, view.figures.sent == null ? uncounted : none],
-    ...(staleness ? [["staleness", "Staleness in steps", { train: staleness }, figure, none]] : []),
+    ofRun("Samples/s", speed),
+    ofRun("Traffic a step", traffic, { format: bytes, absent: uncounted }),
+    ...(staleness ? [ofRun("Staleness in steps", staleness)] : []),
     ...metrics.filter((metric) => !evaluated(metric)).map(ofMetric),
   ];
-  for (const [key, title, , format] of wanted) {
-    if (!charts.has(key)) charts.set(key, new Chart(title, format, onZoom));
+  for (const chart of wanted) {
+    if (!charts.has(chart.key)) charts.set(chart.key, new Chart(chart, onZoom));
   }
-  const keys = wanted.map(([key]) => key);
+  const keys = wanted.map(({ key }) => key);
   redraw(byId("charts"), keys, () => keys.map((key) => charts.get(key).card));
-  for (const [key, , curves, , absent] of wanted) charts.get(key).show(curves, extent, absent);
+  for (const { key, curves, absent } of wanted) charts.get(key).show(curves, extent, absent || none);
 }
 
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {

@@ -16,6 +16,7 @@ function showWorkers(view) {
   redraw(byId("workers").tBodies[0], [workers, [...unfolded]], () =>
     workers.flatMap((worker) => workerRows(worker, () => showWorkers(view))),
   );
+  byId("workers").classList.toggle("uncounted", workers.every((worker) => worker.sent == null));
   byId("judged").textContent = workers.length
     ? `Steps ${whole(judged[0])} to ${whole(judged[1])}. Select a worker for its seconds a step.`
     : "These steps have no figures by worker.";

@@ -30,7 +30,8 @@ function showHead({ title, state, strategy, step, steps, figures, notes, reading
     ["Samples/s", figure(figures.speed)],
     state === "running" ? ["Time left", duration(figures.left)] : ["Time in steps", duration(figures.spent)],
     ["Workers", figures.workers ? whole(figures.workers) : "–"],
-    figures.traffic != null && ["Traffic", `${bytes(figures.traffic)}/s`, `${bytes(figures.sent)} in all`],
+    figures.traffic != null && ["Traffic", `${bytes(figures.traffic)}/s`],
+    figures.sent != null && ["Sent in all", bytes(figures.sent)],
   ].filter(Boolean);
   redraw(byId("figures"), tiles, () =>
     tiles.map(([name, value, more]) =>
