@@ -41,7 +41,8 @@ def append(folder: Path, steps: range) -> None:
             record["members"] = {f"w{n}": share for n in range(WORKERS)}
             metrics.write(encode(record) + b"\n")
             if step % 1000 == 0:
-                evaluations.write(encode(record | {"loss": loss + 0.2}) + b"\n")
+                own = {"step": step, "time": now, "loss": loss + 0.2, "seconds": 2.0}
+                evaluations.write(encode(own) + b"\n")
             line = {"level": "INFO", "message": f"batch {step}", "worker": "w0", "time": now}
             log.write(encode(line) + b"\n")
 

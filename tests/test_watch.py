@@ -117,7 +117,7 @@ def test_odd_records_are_shown_as_far_as_they_go(folder):
     with (folder.path / "metrics.jsonl").open("ab") as file:
         file.write(b"\0\0\xff\n\n")
     folder.add([{"event": "lost"}, {"event": "left", "name": 4, "step": None}, 3], "members")
-    folder.add([{"message": None}, {"message": "\ud800\x1b", "time": "x"}, "text"], "log")
+    folder.add([{"message": None}, {"message": "\x1b[1;31m\ud800\x1b", "time": "x"}, "text"], "log")
     folder.describe(steps=9)
     with folder.in_use():
         view = folder.view()

@@ -8,6 +8,7 @@ from instep.net.ticket import Ticket
 
 MASK = "[ticket]"
 _TICKET = re.compile(r"instep\d{1,4}-[a-z2-7]{8,}", re.IGNORECASE)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PIECE = 8
 _WORD = re.compile(rf"[a-zA-Z2-7]{{{_PIECE},}}")
 _SECRET = slice(5, 56)  # The letters of a ticket's body that spell its secret and nothing else.
@@ -24,8 +25,8 @@ class Mask:
         self._pieces |= _pieces(ticket.text().partition("-")[2][_SECRET])
 
     def text(self, text: str) -> str:
-        """Also valid Unicode of a bounded length, with no control characters."""
-        text = _WORD.sub(self._word, _TICKET.sub(MASK, text))
+        """Also valid Unicode of a bounded length, with no colour or control codes."""
+        text = _WORD.sub(self._word, _TICKET.sub(MASK, _COLOUR.sub("", text)))
         return printable(sendable(text))
 
     def everywhere(self, value: Any) -> Any:

@@ -64,7 +64,11 @@ class Run:
         usual = pace.recent(steps) if going else pace.warmed_up(slice(0, len(steps)))
         rows = steps.rows(*span) if span else usual
         team, judged = team_of(steps.sample(rows)), steps["step"][rows]
-        extent = [int(steps["step"][0]) - 1 if len(steps) else 0, last]
+        members = timeline(self._folder / "members.jsonl", steps)
+        # A swarm of its user's own loops has a timeline, and no records.
+        extent = [0, max((event["step"] for event in members["events"]), default=0)]
+        if len(steps):
+            extent = [int(steps["step"][0]) - 1, last]
         return about | {
             "title": self._source.title,
             "reading": steps.fraction_read if more else None,
@@ -76,7 +80,7 @@ class Run:
             "judged": [int(judged[0]), int(judged[-1])] if len(judged) else None,
             "findings": [] if more else [f._asdict() for f in findings(team, about["strategy"])],
             "workers": table(team),
-            "timeline": timeline(self._folder / "members.jsonl", steps),
+            "timeline": members,
             "log": self._stamp("log.jsonl"),
         }
 
