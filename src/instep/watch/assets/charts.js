@@ -64,7 +64,7 @@ class Chart {
     const labels = (_, at) =>
       this.format === figure && at.some((value) => Math.abs(value) >= 1e4) ? large(at) : at.map(this.format);
     const series = SPLITS.flatMap((split) => {
-      const edge = { stroke: colour(split, "66"), width: 0.75, points: { show: false } };
+      const edge = { stroke: colour(split, "88"), width: 0.75, points: { show: false } };
       const few = () => this.curves[split]?.steps.length <= (split === "train" ? 30 : 60);
       const points = { show: few, size: 5, fill: colour(split) };
       return [edge, { ...edge }, { stroke: colour(split), width: 1.5, points }];
