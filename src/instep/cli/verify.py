@@ -1,0 +1,38 @@
+"""`instep verify`."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from instep.cli.run import JobName, Settings
+from instep.events import printable
+from instep.launch.settings import split_settings
+from instep.launch.source import find_source
+
+
+def verify(
+    job: JobName,
+    settings: Settings = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="How many of the job's first steps.", show_default="8"),
+    ] = None,
+    workers: Annotated[int, typer.Option(metavar="N", help="Of the second run. 2 or more.")] = 3,
+    threads: Annotated[int, typer.Option(metavar="N", help="Per worker, in both runs.")] = 1,
+) -> None:
+    """Check that a job gives the same weights on one worker, and on several with a kill."""
+    from instep.verify import check
+
+    source = find_source(job, split_settings(settings or []))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # Which would leave temporary files.
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    if not check.verify(source, steps, workers, threads, _say):
+        raise typer.Exit(1)
+
+
+def _say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)

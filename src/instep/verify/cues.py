@@ -1,0 +1,103 @@
+"""Who waits for whom in the disturbed run, so that even the quickest job meets every fault.
+
+1. In the first step, no worker begins until all have been dealt a micro-batch.
+2. The first to end a forward pass of the `kill_step` sends itself SIGKILL.
+3. The others wait until its replacement, the *newcomer*, has the state.
+4. In the last step they stall, so that the driver hands the newcomer all their work.
+
+The workers signal with files. Nothing here is proof: `runs.py` reads that from the run's records.
+"""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from instep.plan import Plan, Spec
+from instep.verify import trace
+
+_POLL_SECONDS, _NEWS_SECONDS = 0.005, 0.2
+
+
+class Cues:
+    def __init__(self, folder: Path, worker: str, fault: trace.Fault) -> None:
+        """Before the job loads, since that may be the end of a newcomer."""
+        self._folder, self._worker, self._fault = folder, worker, fault
+        self._paused_in, self._news_at = 0, 0.0
+        self.is_newcomer = self._given("killed")
+        if self.is_newcomer:
+            self._give(f"newcomer-{os.getpid()}")
+
+    def built(self) -> None:
+        if self.is_newcomer:
+            self._give("built")
+
+    def before_pass(self, spec: Spec, plan: Plan) -> None:
+        fault = self._fault
+        if self.is_newcomer:
+            self._give("joined")
+            return
+        if spec.step == 1:
+            self._give(f"began-{self._worker}")
+            wanted = min(fault.workers, plan.micro_batches("train", 1))
+            self._await(lambda: len(list(self._folder.glob("began-*"))) >= wanted)
+        if not (fault.awaits_newcomer and self._given("killed")):
+            return
+        if self._paused_in < spec.step:
+            self._paused_in = spec.step
+            self._await(lambda: self._given("built"))
+            # A job cannot see a newcomer being admitted, and a donor that waits gives no snapshot.
+            pause = fault.pause * 2 ** max(spec.step - fault.kill_step, 0)
+            self._wait(lambda: self._given("joined"), min(pause, fault.patience))
+        if spec.step == plan.steps and self._given("joined"):
+            self._await(self._newcomer_has_ended)
+
+    def after_pass(self, spec: Spec) -> None:
+        if spec.step == self._fault.kill_step and self._give("killed"):
+            trace.write(self._folder, trace.Killed(self._worker, spec.step, spec.number))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def stepped(self, last: bool) -> None:
+        if self.is_newcomer:
+            self._give("ended" if last else "joined")
+
+    def _newcomer_has_ended(self) -> bool:
+        """If a late micro-batch was handed to another who stalls, only news makes the driver look
+        at it again."""
+        if time.monotonic() >= self._news_at:
+            self._news_at = time.monotonic() + _NEWS_SECONDS
+            logging.getLogger("instep").info("stalling, for the newcomer to take over")
+        return self._given("ended")
+
+    def _await(self, condition: Callable[[], bool]) -> None:
+        if not self._wait(condition, self._fault.patience):
+            self._give("off")
+
+    def _wait(self, condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() >= deadline or self._given("off") or self._newcomer_is_gone():
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def _newcomer_is_gone(self) -> bool:
+        try:
+            for path in self._folder.glob("newcomer-*"):
+                os.kill(int(path.name.partition("-")[2]), 0)
+        except (ProcessLookupError, PermissionError):
+            return True
+        return False
+
+    def _give(self, cue: str) -> bool:
+        """Returns whether this worker was the first to."""
+        try:
+            (self._folder / cue).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def _given(self, cue: str) -> bool:
+        return (self._folder / cue).exists()

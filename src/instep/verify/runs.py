@@ -1,0 +1,117 @@
+"""One run of the probed job, and what it shows to have happened."""
+
+import contextlib
+import io
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from instep import api
+from instep.errors import InstepError
+from instep.events import Event, Log, Record
+from instep.hosting.options import Options
+from instep.launch.cluster import LAUNCHER_VARIABLES
+from instep.launch.source import JobFile
+from instep.report.records import History
+from instep.verify import trace
+
+_TIMEOUT = 60.0  # A kill is seen at once. No other fault is wanted, even on a busy machine.
+_E = TypeVar("_E")
+
+
+@dataclass(frozen=True)
+class Run:
+    entries: list[trace.Entry]
+    records: list[Record]
+    warnings: list[str]
+    error: InstepError | None
+    seconds: float
+
+    def all(self, kind: type[_E]) -> list[_E]:
+        return [entry for entry in self.entries if isinstance(entry, kind)]
+
+    @property
+    def shares(self) -> Counter[str]:
+        """By worker, the micro-batches that went into the steps."""
+        shares: Counter[str] = Counter()
+        for record in self.records:
+            shares.update({name: m["micro_batches"] for name, m in record["members"].items()})
+        return +shares
+
+    @property
+    def newcomers(self) -> set[str]:
+        """Those that started after the kill."""
+        return {built.worker for built in self.all(trace.Built) if built.is_newcomer}
+
+
+class _History(History):
+    def __init__(self) -> None:
+        super().__init__()
+        self.warnings: list[str] = []
+
+    def write(self, event: Event) -> None:
+        super().write(event)
+        if isinstance(event, Log) and event.level in ("WARNING", "ERROR"):
+            self.warnings.append(event.message)
+
+
+def run(brief: trace.Brief, threads: int) -> Run:
+    """The run gets a folder of its own for the trace, and no run folder."""
+    workers = brief.fault.workers if brief.fault else 1
+    history, error, start = _History(), None, time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="instep-verify-") as folder:
+        told = msgspec.json.encode(msgspec.structs.replace(brief, folder=folder)).decode()
+        source = JobFile(
+            f"{folder}/probe.py", "from instep.verify.probe import job", {"brief": told}
+        )
+        options = Options(workers=workers, threads=threads, timeout=_TIMEOUT)
+        try:
+            with _outside_any_cluster(), contextlib.redirect_stdout(io.StringIO()):
+                api.execute(source, options, None, history)
+        except InstepError as failure:
+            error = failure
+        entries = trace.read(Path(folder))
+    return Run(entries, history.steps, history.warnings, error, time.monotonic() - start)
+
+
+def shortfall(run: Run, fault: trace.Fault) -> str | None:
+    """What the disturbed run was meant to go through, and did not."""
+    killed, newcomers = run.all(trace.Killed), run.newcomers
+    after = run.records[fault.kill_step - 1 :]
+    if not killed or any(killed[0].worker in record["members"] for record in after[1:]):
+        return "no worker was killed"
+    if len({passed.worker for passed in run.all(trace.Passed)}) < 2:
+        return "only one worker computed"
+    sharable = fault.kill_step > 1 and run.all(trace.Built)[0].micro_batches > 1
+    if sharable and not any(map(_is_shared, run.records)):
+        return "no step was shared among workers"
+    if not fault.awaits_newcomer:
+        return None
+    if not newcomers & run.shares.keys():
+        return "the killed worker's replacement did not compute"
+    # A scheduler that lost its state sets a wrong rate in one update, which the next one uses.
+    updates = [stood for stood in run.all(trace.Stood) if stood.worker in newcomers and stood.step]
+    if len(updates) < min(2, len(after) - 1):
+        return "the killed worker's replacement came too late"
+    return None
+
+
+def _is_shared(record: Record) -> bool:
+    return sum(bool(member["micro_batches"]) for member in record["members"].values()) > 1
+
+
+@contextlib.contextmanager
+def _outside_any_cluster() -> Iterator[None]:
+    """Under srun or torchrun, each run would else be one rank of a larger one."""
+    hidden = {name: os.environ.pop(name) for name in LAUNCHER_VARIABLES if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)

@@ -1,0 +1,97 @@
+"""What the workers of a run under test are told, and what they write down in return."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from instep.launch.source import JobFile, Recipe
+
+
+class Fault(msgspec.Struct, frozen=True):
+    """How a run of several workers is disturbed."""
+
+    workers: int
+    kill_step: int
+    awaits_newcomer: bool
+    pause: float  # Seconds between a newcomer's having built its model, and its being a member.
+    patience: float  # Seconds after which a worker stops waiting for others.
+
+
+class Clue(msgspec.Struct, frozen=True):
+    """Where two runs first part, which decides the experiments."""
+
+    where: Literal["model", "data", "pass", "update", "newcomer", "norms"]
+    step: int
+    number: int | None = None  # Of the micro-batch.
+
+
+class Brief(msgspec.Struct, frozen=True):
+    source: Recipe | JobFile
+    steps: int  # At most.
+    fault: Fault | None = None
+    clue: Clue | None = None  # With one, the worker experiments in place of training.
+    device: str = "cpu"  # Of the experiments.
+    folder: str = ""  # For the trace.
+
+
+class Built(msgspec.Struct, tag=True, frozen=True):
+    worker: str
+    is_newcomer: bool
+    device: str
+    steps: int  # Of the whole job.
+    micro_batches: int  # Of its first step, which has the most.
+    own_norms: bool  # Whether a subclass of BatchNorm has a forward pass of its own.
+
+
+class Passed(msgspec.Struct, tag=True, frozen=True):
+    """Fingerprints of what went into a forward pass, and of what came out."""
+
+    worker: str
+    step: int
+    number: int
+    batch: str
+    result: str
+
+
+class Stood(msgspec.Struct, tag=True, frozen=True):
+    """A worker's model after a step, or as it was built."""
+
+    worker: str
+    step: int
+    digest: str
+    tensors: dict[str, str]
+    trained: str  # A fingerprint of the parameters alone.
+
+
+class Killed(msgspec.Struct, tag=True, frozen=True):
+    worker: str
+    step: int
+    number: int
+
+
+class Unstorable(msgspec.Struct, tag=True, frozen=True):
+    """The optimizer's state fits no snapshot."""
+
+    why: str
+
+
+class Cause(msgspec.Struct, tag=True, frozen=True):
+    text: str
+
+
+Entry = Built | Passed | Stood | Killed | Unstorable | Cause
+
+
+def write(folder: Path, entry: Entry) -> None:
+    """A file for each process, closed at once, so that a kill loses nothing."""
+    with open(folder / f"{os.getpid()}.jsonl", "ab") as file:
+        file.write(msgspec.json.encode(entry) + b"\n")
+
+
+def read(folder: Path) -> list[Entry]:
+    decoder = msgspec.json.Decoder(Entry)
+    files = sorted(folder.glob("*.jsonl"))
+    # A worker may have been ended within its last line.
+    return [decoder.decode(line) for f in files for line in f.read_bytes().split(b"\n")[:-1]]

@@ -1,0 +1,358 @@
+"""`instep verify`. Each way in which runs can part is run for real once; the experiments behind the
+other causes run in this process."""
+
+import itertools
+import os
+import random
+import re
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from jobs import noisy_job, points, small_job, wait_until
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import default_collate
+
+import instep
+from instep.launch.source import JobFile
+from instep.verify import check, runs
+from instep.verify.experiments import Lab
+from instep.verify.sightings import Lookout
+from instep.verify.trace import Clue
+
+pytestmark = pytest.mark.usefixtures("quick_workers")
+
+
+class Altered:
+    """Data that adds `noise(self)` to each sample."""
+
+    def __init__(self, noise, **attributes):
+        self.data, self.noise = points(37), noise
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        inputs, *rest = self.data[index]
+        return inputs + self.noise(self), *rest
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.log = 0, []
+
+    def forward(self, inputs):
+        self.calls += 1
+        self.log.append(len(inputs))  # This changes too, and is harmless.
+        return inputs * (1 + self.calls / 100)
+
+
+class Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(1)
+
+    def forward(self, inputs):
+        return inputs + torch.randn(inputs.shape, generator=self.generator)
+
+
+class Shrinking(nn.Linear):
+    def forward(self, inputs):
+        self.weight.data.mul_(0.99)
+        return super().forward(inputs)
+
+
+class HastyNorm(nn.BatchNorm1d):
+    def forward(self, inputs):
+        self.running_mean.mul_(0.5)
+        return super().forward(inputs)
+
+
+class PlainNorm(nn.BatchNorm1d):
+    def forward(self, inputs):
+        return super().forward(inputs).relu()
+
+
+class Forgetful(torch.optim.SGD):
+    def step(self):
+        self.updates = getattr(self, "updates", 0) + 1
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad.div_(self.updates)
+        super().step()
+
+
+class Jittery(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad.add_(np.random.default_rng().normal())
+        super().step()
+
+
+class Unstorable(torch.optim.SGD):
+    def step(self):
+        self.state[self.param_groups[0]["params"][0]]["own"] = object()
+        super().step()
+
+
+class Decay:
+    def __init__(self, optimizer):
+        self.group, self.steps = optimizer.param_groups[0], 0
+
+    def step(self):
+        self.steps += 1
+        self.group["lr"] = 0.1 / self.steps
+
+    def state_dict(self):
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def around(layer):
+    return lambda: nn.Sequential(nn.Linear(6, 8), layer(), nn.Linear(8, 3))
+
+
+def unseeded_model():
+    model = small_job().model()
+    model[2].bias.data += np.random.default_rng().normal()
+    return model
+
+
+def drawing_collate():
+    rng = random.Random(0)
+
+    def collate(samples):
+        inputs, *rest = default_collate(samples)
+        return inputs * rng.random(), *rest
+
+    return collate
+
+
+def racing_kernel():
+    """A CPU has no such kernel on one thread. This one is wrong only in the backward pass."""
+
+    @torch.library.custom_op("tests::racing", mutates_args=())
+    def racing(slope: torch.Tensor) -> torch.Tensor:
+        return slope * (1 + int.from_bytes(os.urandom(2), "little") / 2**20)
+
+    def loss(model, batch):
+        logits = model(batch[0])
+        logits.register_hook(racing)
+        return cross_entropy(logits, batch[1])
+
+    return small_job(loss=loss)
+
+
+def contrastive():
+    """With fp16, sparse gradients and a buffer that moves."""
+
+    def model():
+        body = nn.utils.parametrizations.spectral_norm(nn.Linear(6, 4))
+        return nn.ModuleDict({"body": body, "table": nn.Embedding(37, 4, sparse=True)})
+
+    return small_job(
+        model=model,
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1),
+        loss=instep.BatchLoss(
+            lambda model, batch: (model.body(batch[0]), model.table(batch[2])),
+            lambda model, a, b: cross_entropy(a @ b.T / 100, torch.arange(len(a))),
+        ),
+        precision="fp16",
+    )
+
+
+def one_cycle(optimizer):
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=1000)
+
+
+def refuse_to_export(model, folder):
+    raise AssertionError("exported")
+
+
+JOBS = {
+    "noisy": lambda steps=1000: noisy_job(
+        steps=steps, scheduler=one_cycle, export=refuse_to_export
+    ),
+    "contrastive": contrastive,
+    "one micro-batch": lambda: small_job(micro_batch_size=15, steps=3),
+    "idle": lambda: small_job(optimizer=lambda m: torch.optim.SGD(m.parameters(), 0), steps=99),
+    "unstorable": lambda: small_job(
+        model=around(lambda: HastyNorm(8)),
+        optimizer=lambda model: Unstorable(model.parameters(), 0.1),
+        data=points(36),
+    ),
+    "unseeded model": lambda: small_job(model=unseeded_model),
+    "data generator": lambda: small_job(
+        data=Altered(lambda data: data.rng.normal(), rng=np.random.default_rng(0))
+    ),
+    "data counter": lambda: small_job(data=Altered(lambda d: next(d.n), n=itertools.count())),
+    "unseeded data": lambda: small_job(data=Altered(lambda _: np.random.default_rng().normal())),
+    "clock": lambda: small_job(data=Altered(lambda _: time.time_ns() % 100_003 / 1e5)),
+    "made at load": lambda: small_job(data=Altered(lambda d: d.x, x=random.Random().random())),
+    "collate generator": lambda: small_job(collate=drawing_collate()),
+    "module counter": lambda: small_job(model=around(Counting)),
+    "module generator": lambda: small_job(model=around(Noisy)),
+    "written parameter": lambda: small_job(model=around(lambda: Shrinking(8, 8))),
+    "kernel": racing_kernel,
+    "optimizer counter": lambda: small_job(optimizer=lambda m: Forgetful(m.parameters(), 0.1)),
+    "unseeded optimizer": lambda: small_job(optimizer=lambda m: Jittery(m.parameters(), 0.1)),
+    "scheduler counter": lambda: small_job(scheduler=Decay),
+}
+
+
+@pytest.fixture
+def verify(tmp_path, monkeypatch):
+    """Runs the check in an empty folder, which is also the one for temporary files."""
+
+    def run(name, steps=None, workers=2):
+        lines = []
+        text = "import test_verify\njob = lambda name: test_verify.JOBS[name]()"
+        source = JobFile(str(Path(__file__).with_name("job.py")), text, {"name": name})
+        equal = check.verify(source, steps, workers, 1, lines.append)
+        assert not [path for path in tmp_path.iterdir() if not path.name.startswith("pymp")]
+        return equal, "\n".join(lines)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return run
+
+
+def shares_in(report):
+    return {name: int(count) for count, name in re.findall(r"(\d+) by (w\d+)", report)}
+
+
+def test_a_sound_job_is_equal_on_its_own_schedule(verify):
+    equal, report = verify("noisy", workers=3)
+    assert equal
+    assert "got SIGKILL in micro-batch" in report and "w3 took its place" in report
+    shares = shares_in(report)
+    assert sum(shares.values()) == 2 * (7 + 7 + 7 + 3) and len(shares) > 2 and shares["w3"]
+    assert report.endswith(f"digest {instep.train(JOBS['noisy'](steps=8), workers=1).digest}")
+
+
+def test_a_batch_loss_with_fp16_sparse_gradients_and_buffers_is_equal(verify):
+    equal, report = verify("contrastive")
+    assert equal and shares_in(report)["w2"]
+
+
+def test_workers_take_turns_at_steps_of_one_micro_batch(verify):
+    equal, report = verify("one micro-batch")
+    assert equal and "can only take turns" in report
+    shares = shares_in(report)
+    assert sum(shares.values()) == 3 and len(shares) > 1 and shares["w2"]
+
+
+def test_a_run_without_its_kill_proves_nothing(verify, monkeypatch):
+    def undisturbed(brief, threads, run=runs.run):
+        return run(check.replace(brief, fault=None), threads)
+
+    monkeypatch.setattr(runs, "run", undisturbed)
+    monkeypatch.setattr(check, "_PAUSES", [1])
+    with pytest.raises(instep.RunError, match="void, since no worker was killed"):
+        verify("one micro-batch")
+
+
+def test_weights_that_stand_still_prove_nothing(verify):
+    with pytest.raises(instep.JobError, match="stand still at step 32"):
+        verify("idle")
+
+
+def test_faults_that_leave_the_weights_equal_are_warned_of(verify):
+    equal, report = verify("unstorable")
+    assert equal
+    assert "warning: no worker can join" in report
+    assert "warning: 1.running_mean is not what a plain loop would leave" in report
+
+
+@pytest.mark.parametrize(
+    ("name", "where", "cause"),
+    [
+        ("unseeded model", r"step 0, in 2\.bias \(1 of 4", r"test_verify.py, line \d+, takes a"),
+        ("data generator", r"step \d, in 0\.weight(.|\n)*loaded", r"NumPy Generator data\.rng\."),
+        ("module counter", r"step \d(.|\n)*another loss", r"the int model\.1\.calls\."),
+        ("scheduler counter", r"on w2\)\nOnly the worker", r"the int scheduler\.steps\."),
+    ],
+)
+def test_a_difference_is_located_and_explained(verify, name, where, cause):
+    equal, report = verify(name)
+    assert not equal and "differs" in report and "EQUAL" not in report
+    assert re.search(f"DIFFERENT: first at .*{where}(.|\n)*likely cause:(.|\n)*{cause}", report)
+    assert "1.log" not in report
+
+
+@pytest.mark.parametrize(
+    ("name", "where", "cause"),
+    [
+        ("data counter", "data", r"Loading the same samples twice.* itertools.count data\.n "),
+        ("unseeded data", "data", r"Loading the same samples twice.*line \d+, takes a seed"),
+        ("clock", "data", r"test_verify.py, line \d+, reads the clock"),
+        ("made at load", "data", r"differs between processes.*line \d+, takes a seed"),
+        ("collate generator", "data", r"random.Random rng \(in test_verify.py\)\. Collating"),
+        ("module generator", "pass", r"its own: the torch.Generator model\.1\.generator\."),
+        ("written parameter", "pass", r"changes the parameter 1\.weight"),
+        ("kernel", "pass", r"kernel tests\.racing is not deterministic"),
+        ("optimizer counter", "newcomer", r"^[^.]* int optimizer\.updates\. The update[^:]*$"),
+        ("unseeded optimizer", "update", r"The same update twice.*line \d+, takes a seed"),
+    ],
+)
+def test_experiments_find_the_cause(name, where, cause):
+    with Lookout() as at_load:
+        job = JOBS[name]()
+    causes = Lab(job, torch.device("cpu"), at_load.sightings).explain(Clue(where, 3))
+    assert re.search(cause, " ".join(causes)), causes
+
+
+@pytest.mark.parametrize("where", ["model", "data", "pass", "update", "newcomer"])
+def test_experiments_blame_nothing_in_a_sound_job(where):
+    first, usual = Lab(JOBS["noisy"](), torch.device("cpu"), []).explain(Clue(where, 2))
+    assert "is repeatable" in first and usual.startswith("Look for")
+
+
+def test_a_batch_norm_that_keeps_the_rule_is_not_warned_of():
+    job = small_job(model=around(lambda: PlainNorm(8)))
+    assert Lab(job, torch.device("cpu"), []).explain(Clue("norms", 1)) == []
+
+
+def test_the_command_exits_with_1_and_keeps_a_jobs_names_as_text(tmp_path, monkeypatch):
+    from typer.testing import CliRunner
+
+    from instep.cli import app
+
+    (tmp_path / "job.py").write_text(
+        "import jobs, os, torch\n"
+        "def job(name):\n"
+        "    def model():\n"
+        "        model = jobs.small_job().model()\n"
+        "        model.register_buffer(name, torch.tensor(os.getpid()))\n"
+        "        return model\n"
+        "    return jobs.small_job(model=model)\n"
+    )
+    monkeypatch.setattr(signal, "signal", lambda *_: signal.SIG_DFL)
+    words = ["verify", str(tmp_path / "job.py"), "--set", "name=[red]\x1b[2J", "--steps", "2"]
+    result = CliRunner().invoke(app, [*words, "--workers", "2"])
+    assert result.exit_code == 1
+    assert r"step 0, in [red]\x1b[2J" in result.output
+    assert "job.py, line 5, reads the process's id" in result.output
+    for flags in (["--workers", "1"], ["--steps", "0"], ["--threads", "0"]):
+        assert isinstance(CliRunner().invoke(app, [*words, *flags]).exception, instep.JobError)
+
+
+def test_ctrl_c_leaves_nothing_behind(shell):
+    temporary = shell.folder / "temporary"
+    temporary.mkdir()
+    shell.environment["TMPDIR"] = str(temporary)
+    process = shell.start("verify", shell.write("job.py", "import time; time.sleep(200)"))
+    wait_until(lambda: len(shell.survivors()) > 1)
+    assert list(temporary.iterdir())
+    process.send_signal(signal.SIGINT)
+    shell.finish(process, status=130)
+    assert not shell.survivors()
+    assert sorted(path.name for path in shell.folder.rglob("*")) == ["job.py", "temporary"]
