@@ -1,6 +1,7 @@
 """`instep verify`. Each way in which runs can part is run for real once; the experiments behind the
 other causes run in this process."""
 
+import functools
 import itertools
 import os
 import random
@@ -217,11 +218,12 @@ def verify(tmp_path, monkeypatch):
         text = "import test_verify\njob = lambda name: test_verify.JOBS[name]()"
         source = JobFile(str(Path(__file__).with_name("job.py")), text, {"name": name})
         equal = check.verify(source, steps, workers, 1, lines.append)
-        assert not [path for path in tmp_path.iterdir() if not path.name.startswith("pymp")]
+        assert not list(tmp_path.iterdir())
         return equal, "\n".join(lines)
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    here = functools.partial(tempfile.TemporaryDirectory, dir=tmp_path)
+    monkeypatch.setattr(tempfile, "TemporaryDirectory", here)
     return run
 
 
