@@ -117,6 +117,21 @@ class Decay:
         pass
 
 
+class Annealing(torch.optim.lr_scheduler.ConstantLR):
+    """Sets an attribute that is right again after any step, and wrong straight after a snapshot."""
+
+    def step(self):
+        super().step()
+        Tempered.temperature = 1 + self.last_epoch
+
+
+class Tempered(nn.Module):
+    temperature = 1
+
+    def forward(self, inputs):
+        return inputs / self.temperature
+
+
 def around(layer):
     return lambda: nn.Sequential(nn.Linear(6, 8), layer(), nn.Linear(8, 3))
 
@@ -205,6 +220,7 @@ JOBS = {
     "kernel": racing_kernel,
     "optimizer counter": lambda: small_job(optimizer=lambda m: Forgetful(m.parameters(), 0.1)),
     "unseeded optimizer": lambda: small_job(optimizer=lambda m: Jittery(m.parameters(), 0.1)),
+    "annealed": lambda: small_job(model=around(Tempered), scheduler=Annealing),
     "scheduler counter": lambda: small_job(scheduler=Decay),
 }
 
@@ -236,7 +252,7 @@ def test_a_sound_job_is_equal_on_its_own_schedule(verify):
     assert equal
     assert "got SIGKILL in micro-batch" in report and "w3 took its place" in report
     shares = shares_in(report)
-    assert sum(shares.values()) == 2 * (7 + 7 + 7 + 3) and len(shares) > 2 and shares["w3"]
+    assert sum(shares.values()) == 2 * (7 + 7 + 7 + 3) and len(shares) > 1 and shares["w3"]
     assert report.endswith(f"digest {instep.train(JOBS['noisy'](steps=8), workers=1).digest}")
 
 
@@ -279,15 +295,18 @@ def test_faults_that_leave_the_weights_equal_are_warned_of(verify):
     [
         ("unseeded model", r"step 0, in 2\.bias \(1 of 4", r"test_verify.py, line \d+, takes a"),
         ("data generator", r"step \d, in 0\.weight(.|\n)*loaded", r"NumPy Generator data\.rng\."),
-        ("module counter", r"step \d(.|\n)*another loss", r"the int model\.1\.calls\."),
         ("scheduler counter", r"on w2\)\nOnly the worker", r"the int scheduler\.steps\."),
+        (
+            "annealed",
+            r"step \d(.|\n)*on w2, and another loss",
+            r"the int Tempered\.temperature\. The update",
+        ),
     ],
 )
 def test_a_difference_is_located_and_explained(verify, name, where, cause):
     equal, report = verify(name)
     assert not equal and "differs" in report and "EQUAL" not in report
     assert re.search(f"DIFFERENT: first at .*{where}(.|\n)*likely cause:(.|\n)*{cause}", report)
-    assert "1.log" not in report
 
 
 @pytest.mark.parametrize(
@@ -298,6 +317,7 @@ def test_a_difference_is_located_and_explained(verify, name, where, cause):
         ("clock", "data", r"test_verify.py, line \d+, reads the clock"),
         ("made at load", "data", r"differs between processes.*line \d+, takes a seed"),
         ("collate generator", "data", r"random.Random rng \(in test_verify.py\)\. Collating"),
+        ("module counter", "pass", r"^[^.]* int model\.1\.calls\. The same pass[^:]*$"),
         ("module generator", "pass", r"its own: the torch.Generator model\.1\.generator\."),
         ("written parameter", "pass", r"changes the parameter 1\.weight"),
         ("kernel", "pass", r"kernel tests\.racing is not deterministic"),

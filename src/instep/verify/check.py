@@ -89,7 +89,7 @@ def _together(brief: Brief, threads: int, workers: int, alone: Run) -> Run:
             workers=workers,
             kill_step=max(steps - _AFTER_THE_KILL, 2) if steps > 2 else 1,
             awaits_newcomer=steps > 1 and not alone.all(Unstorable),
-            pause=factor * (0.1 + min(step_seconds, 5.0)),
+            pause=factor * (0.25 + min(step_seconds, 5.0)),
             patience=60 + 4 * alone.seconds,
         )
         run = runs.run(replace(brief, fault=fault), threads)
@@ -104,8 +104,8 @@ def _events(alone: Run, together: Run) -> Iterator[str]:
     for killed in together.all(Killed):
         yield f"{killed.worker} got SIGKILL in micro-batch {killed.number} of step {killed.step}"
     for name in sorted(together.newcomers):
-        if steps := [s.step for s in together.all(Stood) if s.worker == name and s.step]:
-            yield f"{name} took its place, from a snapshot of step {min(steps) - 1}"
+        if steps := together.steps_of(name):
+            yield f"{name} took its place, from a snapshot of step {steps[0] - 1}"
     if shares := together.shares:
         yield "micro-batches: " + ", ".join(f"{n} by {name}" for name, n in sorted(shares.items()))
     if alone.all(Built)[0].micro_batches == 1:

@@ -2,8 +2,9 @@
 
 1. In the first step, no worker begins until all have been dealt a micro-batch.
 2. The first to end a forward pass of the `kill_step` sends itself SIGKILL.
-3. The others wait until its replacement, the *newcomer*, has the state.
-4. In the last step they stall, so that the driver hands the newcomer all their work.
+3. The others end that step, and wait until its replacement, the *newcomer*, is a member.
+4. In the next they stall, so that the driver hands the newcomer all their work. It has then only a
+   snapshot to go by, as a run that resumes has.
 
 The workers signal with files. Nothing here is proof: `runs.py` reads that from the run's records.
 """
@@ -19,13 +20,15 @@ from instep.plan import Plan, Spec
 from instep.verify import trace
 
 _POLL_SECONDS, _NEWS_SECONDS = 0.005, 0.2
+_JOINING_PAUSES = 8  # For a snapshot to arrive, and work to be handed over.
 
 
 class Cues:
     def __init__(self, folder: Path, worker: str, fault: trace.Fault) -> None:
         """Before the job loads, since that may be the end of a newcomer."""
         self._folder, self._worker, self._fault = folder, worker, fault
-        self._paused_in, self._news_at = 0, 0.0
+        self._passed_in = 0
+        self._joining_seconds = self._news_at = 0.0
         self.is_newcomer = self._given("killed")
         if self.is_newcomer:
             self._give(f"newcomer-{os.getpid()}")
@@ -35,41 +38,41 @@ class Cues:
             self._give("built")
 
     def before_pass(self, spec: Spec, plan: Plan) -> None:
-        fault = self._fault
+        self._passed_in = spec.step
         if self.is_newcomer:
             self._give("joined")
-            return
-        if spec.step == 1:
+        elif spec.step == 1:
             self._give(f"began-{self._worker}")
-            wanted = min(fault.workers, plan.micro_batches("train", 1))
+            wanted = min(self._fault.workers, plan.micro_batches("train", 1))
             self._await(lambda: len(list(self._folder.glob("began-*"))) >= wanted)
-        if not (fault.awaits_newcomer and self._given("killed")):
-            return
-        if self._paused_in < spec.step:
-            self._paused_in = spec.step
-            self._await(lambda: self._given("built"))
-            # A job cannot see a newcomer being admitted, and a donor that waits gives no snapshot.
-            pause = fault.pause * 2 ** max(spec.step - fault.kill_step, 0)
-            self._wait(lambda: self._given("joined"), min(pause, fault.patience))
-        if spec.step == plan.steps and self._given("joined"):
-            self._await(self._newcomer_has_ended)
+        elif self._fault.awaits_newcomer and spec.step > self._fault.kill_step:
+            # Once, and not for long: the snapshot may be due from this very worker.
+            seconds, self._joining_seconds = self._joining_seconds, 0.0
+            if self._wait(lambda: self._given("joined"), seconds):
+                self._await(self._newcomer_has_served)
 
     def after_pass(self, spec: Spec) -> None:
         if spec.step == self._fault.kill_step and self._give("killed"):
             trace.write(self._folder, trace.Killed(self._worker, spec.step, spec.number))
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def stepped(self, last: bool) -> None:
+    def stepped(self, step: int) -> None:
+        fault = self._fault
         if self.is_newcomer:
-            self._give("ended" if last else "joined")
+            self._give("served" if self._passed_in == step else "joined")
+        elif fault.awaits_newcomer and step >= fault.kill_step:
+            self._await(lambda: self._given("built"))
+            # A job cannot see the newcomer being admitted, which follows.
+            self._wait(lambda: self._given("joined"), fault.pause)
+            self._joining_seconds = _JOINING_PAUSES * fault.pause
 
-    def _newcomer_has_ended(self) -> bool:
+    def _newcomer_has_served(self) -> bool:
         """If a late micro-batch was handed to another who stalls, only news makes the driver look
         at it again."""
         if time.monotonic() >= self._news_at:
             self._news_at = time.monotonic() + _NEWS_SECONDS
             logging.getLogger("instep").info("stalling, for the newcomer to take over")
-        return self._given("ended")
+        return self._given("served")
 
     def _await(self, condition: Callable[[], bool]) -> None:
         if not self._wait(condition, self._fault.patience):

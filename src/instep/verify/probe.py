@@ -140,7 +140,7 @@ class _Probe:
             return
         self._stand(step)
         if self._cues:
-            self._cues.stepped(last=step == self._plan.steps)
+            self._cues.stepped(step)
         elif step == self._plan.steps:
             try:
                 codec.write(self._optimizer.state_dict(), None)

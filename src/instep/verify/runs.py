@@ -37,6 +37,10 @@ class Run:
     def all(self, kind: type[_E]) -> list[_E]:
         return [entry for entry in self.entries if isinstance(entry, kind)]
 
+    def steps_of(self, worker: str) -> list[int]:
+        """The steps that it applied."""
+        return sorted(s.step for s in self.all(trace.Stood) if s.worker == worker and s.step)
+
     @property
     def shares(self) -> Counter[str]:
         """By worker, the micro-batches that went into the steps."""
@@ -83,28 +87,25 @@ def run(brief: trace.Brief, threads: int) -> Run:
 
 def shortfall(run: Run, fault: trace.Fault) -> str | None:
     """What the disturbed run was meant to go through, and did not."""
-    killed, newcomers = run.all(trace.Killed), run.newcomers
-    after = run.records[fault.kill_step - 1 :]
-    if not killed or any(killed[0].worker in record["members"] for record in after[1:]):
+    killed, after = run.all(trace.Killed), run.records[fault.kill_step :]
+    if not killed or any(killed[0].worker in record["members"] for record in after):
         return "no worker was killed"
-    if len({passed.worker for passed in run.all(trace.Passed)}) < 2:
+    # Without a newcomer, the step that the killed worker began may be all there is to share.
+    computed = run.shares if fault.awaits_newcomer else {p.worker for p in run.all(trace.Passed)}
+    if len(computed) < 2:
         return "only one worker computed"
-    sharable = fault.kill_step > 1 and run.all(trace.Built)[0].micro_batches > 1
-    if sharable and not any(map(_is_shared, run.records)):
-        return "no step was shared among workers"
-    if not fault.awaits_newcomer:
-        return None
-    if not newcomers & run.shares.keys():
-        return "the killed worker's replacement did not compute"
-    # A scheduler that lost its state sets a wrong rate in one update, which the next one uses.
-    updates = [stood for stood in run.all(trace.Stood) if stood.worker in newcomers and stood.step]
-    if len(updates) < min(2, len(after) - 1):
-        return "the killed worker's replacement came too late"
+    if fault.awaits_newcomer and not any(_served(run, name, after) for name in run.newcomers):
+        return "the killed worker's replacement did not take over in time"
     return None
 
 
-def _is_shared(record: Record) -> bool:
-    return sum(bool(member["micro_batches"]) for member in record["members"].values()) > 1
+def _served(run: Run, newcomer: str, after: list[Record]) -> bool:
+    """Whether it computed straight from its snapshot, and made two updates: a scheduler that has
+    lost its state sets a wrong rate in one, which the next one uses."""
+    steps = run.steps_of(newcomer)
+    if len(steps) < min(2, len(after)):
+        return False
+    return bool(run.records[steps[0] - 1]["members"].get(newcomer, {}).get("micro_batches"))
 
 
 @contextlib.contextmanager
