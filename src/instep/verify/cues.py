@@ -48,8 +48,8 @@ class Cues:
         elif self._fault.awaits_newcomer and spec.step > self._fault.kill_step:
             # Once, and not for long: the snapshot may be due from this very worker.
             seconds, self._joining_seconds = self._joining_seconds, 0.0
-            if self._wait(lambda: self._given("joined"), seconds):
-                self._await(self._newcomer_has_served)
+            if self._wait(lambda: self._stalling_for("joined"), seconds):
+                self._await(lambda: self._stalling_for("served"))
 
     def after_pass(self, spec: Spec) -> None:
         if spec.step == self._fault.kill_step and self._give("killed"):
@@ -66,13 +66,13 @@ class Cues:
             self._wait(lambda: self._given("joined"), fault.pause)
             self._joining_seconds = _JOINING_PAUSES * fault.pause
 
-    def _newcomer_has_served(self) -> bool:
+    def _stalling_for(self, cue: str) -> bool:
         """If a late micro-batch was handed to another who stalls, only news makes the driver look
         at it again."""
-        if time.monotonic() >= self._news_at:
+        if not self._given(cue) and time.monotonic() >= self._news_at:
             self._news_at = time.monotonic() + _NEWS_SECONDS
             logging.getLogger("instep").info("stalling, for the newcomer to take over")
-        return self._given("served")
+        return self._given(cue)
 
     def _await(self, condition: Callable[[], bool]) -> None:
         if not self._wait(condition, self._fault.patience):
