@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from instep.cli import clip, run
+from instep.cli import clip, doctor, run, verify, watch
 from instep.errors import InstepError
 from instep.events import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for _command in (run.train, run.join, run.status):
+for _command in (run.train, run.join, run.status, watch.watch, verify.verify, doctor.doctor):
     app.command()(_command)
 app.add_typer(clip.app, name="clip")
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep.compute.tally import Rows, Tally
+from instep.compute.tally import Number, Rows, Tally
 from instep.errors import JobError
 from instep.job import Loss
 
@@ -33,8 +33,10 @@ def tally_of(returned: Any, weight: float) -> Tally:
     loss = returned if isinstance(returned, Loss) else Loss(returned)
     if not weight:
         return Tally()
-    metrics = {name: (v * weight, weight) for name, v in read_metrics(loss.metrics).items()}
-    return Tally(weight=weight, loss=_number("the loss", loss.mean) * weight, metrics=metrics)
+    tally = Tally(weight=weight, loss=_unread("the loss", loss.mean) * weight)
+    for name, value in _named(loss.metrics):
+        tally.metrics[name] = _unread(f"the metric {name!r}", value) * weight, weight
+    return tally
 
 
 def read_loss(returned: Any, samples: int) -> tuple[Tensor, Tally]:
@@ -43,9 +45,13 @@ def read_loss(returned: Any, samples: int) -> tuple[Tensor, Tally]:
 
 
 def read_metrics(metrics: Any) -> dict[str, float]:
+    return {name: _number(f"the metric {name!r}", value) for name, value in _named(metrics)}
+
+
+def _named(metrics: Any) -> list[tuple[str, Any]]:
     if not isinstance(metrics, Mapping):
         raise JobError(f"metrics must be a dict of numbers, not a {type(metrics).__name__}")
-    return {str(name): _number(f"the metric {name!r}", value) for name, value in metrics.items()}
+    return [(str(name), value) for name, value in metrics.items()]
 
 
 def read_rows(source: str, returned: Any, samples: int) -> Rows:
@@ -96,6 +102,14 @@ def _remedy(mean: Any) -> str:
     if mean is None:
         return ". A model output's .loss is None if the batch has no labels"
     return ": return its .loss" if hasattr(mean, "loss") else ""
+
+
+def _unread(name: str, value: Any) -> Number:
+    on_device = isinstance(value, Tensor) and not value.is_cpu
+    if on_device and value.numel() == 1 and not value.is_complex():
+        unread: Tensor = value.detach().reshape(()).double()
+        return unread
+    return _number(name, value)
 
 
 def _number(name: str, value: Any) -> float:

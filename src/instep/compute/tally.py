@@ -9,6 +9,7 @@ from torch import Tensor
 from instep.compute.buffers import Change
 
 Rows = Tensor | tuple[Tensor, ...] | dict[str, Tensor]  # Each tensor has a row per sample.
+Number = float | Tensor  # On a GPU it stays there, in float64, so that adding need not wait for it.
 
 
 @dataclass
@@ -18,8 +19,8 @@ class Tally:
     dense: dict[int, Tensor] = field(default_factory=dict)  # These have a place in the `Layout`.
     loose: dict[int, Tensor] = field(default_factory=dict)  # The rest: sparse, as a rule.
     weight: float = 0.0
-    loss: float = 0.0  # Times the weight.
-    metrics: dict[str, tuple[float, float]] = field(default_factory=dict)  # Weighted sum, weight.
+    loss: Number = 0.0  # Times the weight.
+    metrics: dict[str, tuple[Number, float]] = field(default_factory=dict)  # Weighted sum, weight.
     buffers: Change = field(default_factory=Change)
     rows: list[Rows] = field(default_factory=list)  # One entry per micro-batch.
 
@@ -43,11 +44,16 @@ class Tally:
         for gradient in (*self.dense.values(), *self.loose.values()) if factor != 1 else ():
             (gradient._values() if gradient.is_sparse else gradient).mul_(factor)
 
+    def figures(self) -> tuple[float, float, dict[str, tuple[float, float]]]:
+        """The weight, the loss and the metrics, as plain numbers."""
+        metrics = {name: (float(total), weight) for name, (total, weight) in self.metrics.items()}
+        return self.weight, float(self.loss), metrics
+
     def mean_loss(self) -> float:
-        return self.loss / self.weight if self.weight else 0.0
+        return float(self.loss) / self.weight if self.weight else 0.0
 
     def mean_metrics(self) -> dict[str, float]:
-        return {name: total / weight for name, (total, weight) in self.metrics.items()}
+        return {name: float(total) / weight for name, (total, weight) in self.metrics.items()}
 
 
 def add_gradients(a: Tensor | None, b: Tensor) -> Tensor:

@@ -21,10 +21,10 @@ class Note(msgspec.Struct, array_like=True):
         norms = b"" if change.norms is None else change.norms.cpu().numpy().tobytes()
         rest = [tally.loose, tally.rows, change.final, change.afters]
         tensors = codec.dumps(rest) if any(rest) else b""
-        return cls(tally.weight, tally.loss, tally.metrics, list(tally.dense), norms, tensors)
+        return cls(*tally.figures(), list(tally.dense), norms, tensors)
 
     def tally(self, device: torch.device) -> Tally:
-        tally = Tally(weight=self.weight, loss=self.loss, metrics=self.metrics)
+        tally = Tally(weight=self.weight, loss=self.loss, metrics=dict(self.metrics))
         change = tally.buffers
         if self.norms:
             change.norms = (

@@ -85,6 +85,8 @@ class SwarmRun:
         storage, reporter = self._options.storage, self._reporter
         with StopSignals() as signals, contextlib.ExitStack() as reports:
             reporter.add("the terminal", terminal(progress=True, every_step=True))
+            if storage.hook is not None:
+                storage.hook.attach(reporter)
             reporter.open()
             reports.callback(reporter.close)
             if storage.out is not None:

@@ -101,7 +101,7 @@ class Worker:
         self._own_plan = own_plan(self._plan, loaded.orders.name)
         stored = snapshot.restore(replica, b"".join(enter.pieces)) if enter.pieces else None
         enter.pieces.clear()
-        peer._identity = {name: sendable(str(value)) for name, value in job.identity.items()}
+        peer._identity = {k: sendable(str(v)) for k, v in job.identity.items() if k != "data"}
         peer._node.extras = {"steps": self._plan.steps, "threads": torch.get_num_threads()}
         self._optimizer = optimizer = Optimizer(
             replica.optimizer,
@@ -164,8 +164,9 @@ class Worker:
             with timed("backward"):
                 differentiate(mean, replica.loss_scale)
         figures = {f"time {phase}": (seconds, 1.0) for phase, seconds in timed.take().items()}
-        figures |= {f"metric {name}": figure for name, figure in tally.metrics.items()}
-        figures |= {"loss": (tally.loss, tally.weight), "batches": (1.0, 1.0)}
+        weight, loss, metrics = tally.figures()
+        figures |= {f"metric {name}": figure for name, figure in metrics.items()}
+        figures |= {"loss": (loss, weight), "batches": (1.0, 1.0)}
         with timed("reduce"):
             finite = optimizer._step(Part(samples, figures), tally.weight, replica.loss_scale)
         replica.layout.clear()

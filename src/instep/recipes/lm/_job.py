@@ -81,7 +81,7 @@ def job(
         eval_metrics=perplexity,
         identity={
             "tokenizer (a learnt one follows from the text)": encoder.checksum,
-            "tokens": tokens.checksum,
+            "data": tokens.checksum,
             "context": context,
         },
         export=blueprint.export,
