@@ -307,7 +307,7 @@ def test_tokens_are_made_once_and_the_identity_follows_them(tmp_path, monkeypatc
     assert targets(lm.job(model=gpt, data=data).data) == expected
     assert lm.job(model=gpt, data=shutil.copy(data, tmp_path / "b.txt")).identity == job.identity
     write(Path(data), "dog " + prose(5000))
-    assert lm.job(model=gpt, data=data).identity["tokens"] != job.identity["tokens"]
+    assert lm.job(model=gpt, data=data).identity["data"] != job.identity["data"]
     learnt = lm.job(data=write(tmp_path / "c.txt", "quite other words " * 50), context=4).identity
     assert all(learnt[key] != value for key, value in job.identity.items())
 

@@ -39,7 +39,7 @@ def write_push(
         change = tally.buffers
         changed = first and (change.norms is not None or change.final or change.afters)
         buffers = codec.dumps(vars(change)) if changed else b""
-        parts.append(Part(*node, *tally.figures(), dense, sparse, buffers))
+        parts.append(Part(node.start, node.stop, *tally.figures(), dense, sparse, buffers))
     return Push(parts, void), tensors
 
 
