@@ -47,6 +47,21 @@ def test_a_member_that_is_stuck_in_a_micro_batch_holds_up_nobody():
     assert world.now < 4
 
 
+@pytest.mark.parametrize("from_step", [1, 4])
+def test_a_helper_that_gets_stuck_too_is_raced_in_turn(from_step):
+    stuck = []
+
+    def cost(now):
+        if len(stuck) < 2 and len(world.steps) >= from_step - 1:
+            stuck.append(now)
+            return 600
+        return 0.01
+
+    world = World([cost] * 3, micro_batches=1, steps=6, timeout=1000)
+    world.run()
+    assert len(stuck) == 2 and sum(record["seconds"] for record in world.steps) < 20
+
+
 def test_a_stuck_member_is_left_behind_after_one_timeout_and_comes_back_if_it_can():
     stuck_once = lambda now: 20 if 0.1 < now < 1 else 0.01  # noqa: E731
     world = World([0.01, stuck_once], micro_batches=8, steps=400, gradient_bytes=2**30).run()

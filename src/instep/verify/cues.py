@@ -9,7 +9,6 @@
 The workers signal with files. Nothing here is proof: `runs.py` reads that from the run's records.
 """
 
-import logging
 import os
 import signal
 import time
@@ -19,7 +18,7 @@ from pathlib import Path
 from instep.plan import Plan, Spec
 from instep.verify import trace
 
-_POLL_SECONDS, _NEWS_SECONDS = 0.005, 0.2
+_POLL_SECONDS = 0.005
 _JOINING_PAUSES = 8  # For a snapshot to arrive, and work to be handed over.
 
 
@@ -28,7 +27,7 @@ class Cues:
         """Before the job loads, since that may be the end of a newcomer."""
         self._folder, self._worker, self._fault = folder, worker, fault
         self._passed_in = 0
-        self._joining_seconds = self._news_at = 0.0
+        self._joining_seconds = 0.0
         self.is_newcomer = self._given("killed")
         if self.is_newcomer:
             self._give(f"newcomer-{os.getpid()}")
@@ -48,8 +47,8 @@ class Cues:
         elif self._fault.awaits_newcomer and spec.step > self._fault.kill_step:
             # Once, and not for long: the snapshot may be due from this very worker.
             seconds, self._joining_seconds = self._joining_seconds, 0.0
-            if self._wait(lambda: self._stalling_for("joined"), seconds):
-                self._await(lambda: self._stalling_for("served"))
+            if self._wait(lambda: self._given("joined"), seconds):
+                self._await(lambda: self._given("served"))
 
     def after_pass(self, spec: Spec) -> None:
         if spec.step == self._fault.kill_step and self._give("killed"):
@@ -65,14 +64,6 @@ class Cues:
             # A job cannot see the newcomer being admitted, which follows.
             self._wait(lambda: self._given("joined"), fault.pause)
             self._joining_seconds = _JOINING_PAUSES * fault.pause
-
-    def _stalling_for(self, cue: str) -> bool:
-        """If a late micro-batch was handed to another who stalls, only news makes the driver look
-        at it again."""
-        if not self._given(cue) and time.monotonic() >= self._news_at:
-            self._news_at = time.monotonic() + _NEWS_SECONDS
-            logging.getLogger("instep").info("stalling, for the newcomer to take over")
-        return self._given(cue)
 
     def _await(self, condition: Callable[[], bool]) -> None:
         if not self._wait(condition, self._fault.patience):

@@ -144,6 +144,7 @@ class Dealer:
                 self._double(heapq.heappop(due)[1], helper, now)
             elif not self._take_over(helper, ends, costs, now):
                 return late_at
+            heapq.heappush(due, (now + 2 * costs[helper], helper))  # It may be late in its turn.
         return None
 
     def _share_blindly(self, idle: list[str], now: float) -> float | None:
@@ -161,7 +162,7 @@ class Dealer:
             if now < self._since[member] + _BLIND_SECONDS:
                 return self._since[member] + _BLIND_SECONDS
             self._double(member, idle.pop(), now)
-        return None
+        return now + _BLIND_SECONDS if idle else None
 
     def began(self, member: str, now: float) -> None:
         """The member has only now finished the last round's update."""
