@@ -47,8 +47,8 @@ def test_a_member_that_is_stuck_in_a_micro_batch_holds_up_nobody():
     assert world.now < 4
 
 
-@pytest.mark.parametrize("from_step", [1, 4])
-def test_a_helper_that_gets_stuck_too_is_raced_in_turn(from_step):
+@pytest.mark.parametrize(("from_step", "seconds"), [(1, 11), (4, 1)])
+def test_a_helper_that_gets_stuck_too_is_raced_in_turn(from_step, seconds):
     stuck = []
 
     def cost(now):
@@ -59,7 +59,7 @@ def test_a_helper_that_gets_stuck_too_is_raced_in_turn(from_step):
 
     world = World([cost] * 3, micro_batches=1, steps=6, timeout=1000)
     world.run()
-    assert len(stuck) == 2 and sum(record["seconds"] for record in world.steps) < 20
+    assert len(stuck) == 2 and sum(record["seconds"] for record in world.steps) < seconds
 
 
 def test_a_stuck_member_is_left_behind_after_one_timeout_and_comes_back_if_it_can():
