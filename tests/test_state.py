@@ -1,10 +1,12 @@
 """What is stored comes back whole, and what is damaged or foreign is not mistaken for it."""
 
 import contextlib
+import fcntl
 import json
 import resource
 import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,12 +20,13 @@ from torch.utils.data import Subset, TensorDataset
 import instep
 from instep.compute.batches import Batches
 from instep.events import Stepped
+from instep.hosting.inspection import run_status
 from instep.job import plan_of
 from instep.plan import Progress, Spec, difference
 from instep.report.records import JsonLines
 from instep.state import codec, snapshot, weights
 from instep.state.checkpoints import Checkpoint, Origin
-from instep.state.folder import RunFolder, read_records
+from instep.state.folder import FolderInUseError, RunFolder, read_records
 
 BASE = torch.arange(24.0).view(2, 3, 4)
 TENSORS = {
@@ -231,3 +234,48 @@ def test_someone_elses_files_are_not_overwritten(tmp_path, name):
     with pytest.raises(instep.RunError, match=name):
         RunFolder(tmp_path).begin(JOB, 10, pytest.fail)
     assert (tmp_path / name).read_text() == "precious"
+
+
+@pytest.mark.parametrize("block", [1, 7, 65_536])
+@pytest.mark.parametrize("end", ["", "\n", "\n\n\n\n", '\n{"step": 1'])
+def test_the_latest_records_are_the_last_of_all(tmp_path, monkeypatch, block, end):
+    monkeypatch.setattr("instep.state.folder._BLOCK_BYTES", block)
+    path = tmp_path / "metrics.jsonl"
+    for count in (0, 1, 12):
+        records = [{"step": step} for step in range(count)]
+        path.write_text("\n".join(map(json.dumps, records)) + end)
+        for latest in (1, 2, 12, 13):
+            assert read_records(path, latest) == records[-latest:]
+
+
+def test_the_status_reads_only_the_end_of_the_records(folder):
+    folder.metrics.write_text("not read\n" * 9 + '{"step": 6}\n{"step": 7}\n{"step": 8')
+    assert run_status(folder.path)["step"] == 7
+    folder.metrics.write_text('{"step": 6}\n' * 9 + "damaged\n")
+    with pytest.raises(instep.RunError, match="line 10 of"):
+        run_status(folder.path)
+
+
+def test_the_parent_of_run_folders_is_told_from_one(tmp_path):
+    (tmp_path / "first").mkdir()
+    (tmp_path / "first" / "run.json").touch()
+    with pytest.raises(instep.JobError, match=r"not a run folder.*latest run in it is .*/first$"):
+        run_status(tmp_path)
+
+
+def test_a_probe_of_the_lock_is_waited_for_and_a_writer_is_not(tmp_path, monkeypatch):
+    pauses = []
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        if sum(pauses) > 0.4:
+            probe.close()
+
+    monkeypatch.setattr("instep.state.folder.time", SimpleNamespace(sleep=sleep))
+    with (tmp_path / ".lock").open("wb") as probe:
+        fcntl.flock(probe, fcntl.LOCK_SH)
+        with contextlib.closing(RunFolder(tmp_path)):
+            pauses.clear()
+            with pytest.raises(FolderInUseError):
+                RunFolder(tmp_path)
+    assert not pauses

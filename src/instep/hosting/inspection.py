@@ -5,11 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from instep.errors import JobError
 from instep.hosting.store import ticket_in
 from instep.net.inquiry import Inquiry, NoAnswerError
 from instep.net.ticket import Ticket, find_ticket
-from instep.state.folder import is_in_use, read_records, read_run_file
+from instep.state.folder import is_in_use, not_a_run_folder, read_records, read_run_file
 
 
 def run_status(run: str | os.PathLike[str]) -> dict[str, Any]:
@@ -17,7 +16,7 @@ def run_status(run: str | os.PathLike[str]) -> dict[str, Any]:
         return ask(find_ticket(run))
     folder = Path(run).expanduser()
     if not (folder / "run.json").exists():
-        raise JobError(f"{folder} is not a run folder: it has no run.json")
+        raise not_a_run_folder(folder)
     last = next(iter(read_records(folder / "metrics.jsonl", latest=1)), {})
     finished = read_run_file(folder / "run.json").finished_at is not None
     in_use = is_in_use(folder)

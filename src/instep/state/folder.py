@@ -8,11 +8,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
-from instep.errors import RunError
+from instep.errors import JobError, RunError
 from instep.events import Record
 from instep.plan import Progress, difference
 from instep.state.checkpoints import Checkpoint, Checkpoints, Origin, check_format
@@ -21,6 +21,8 @@ from instep.state.shelves import LocalShelf, open_shelf
 
 FORMAT = 1
 _OF_A_STRATEGY = ("strategy", "local_steps", "consistency")  # In a job's identity.
+_LOCK_TRIES, _LOCK_PAUSE = 100, 0.005  # Seconds.
+_BLOCK_BYTES = 65_536
 
 
 class RunFile(msgspec.Struct):
@@ -66,11 +68,15 @@ class RunFolder:
             self._lock = os.open(self.path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise RunError(f"cannot use {self.path} as the run folder: {error.strerror}") from None
-        for _ in range(5):  # `is_in_use` holds the lock for an instant.
+        # `is_in_use` shares the lock for an instant, which a busy machine may stretch. A writer is
+        # not waited for: a driver that stands by for the folder asks between its steps.
+        for _ in range(_LOCK_TRIES):
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return
-            time.sleep(0.002)
+            if is_in_use(self.path):
+                break
+            time.sleep(_LOCK_PAUSE)
         self.close()
         raise FolderInUseError(f"another run is writing to {self.path}")
 
@@ -157,6 +163,15 @@ def read_run_file(path: Path) -> RunFile:
         raise RunError(f"cannot read {path} as instep's: {error}") from None
 
 
+def not_a_run_folder(path: Path) -> JobError:
+    """`runs/` itself is the likely mistake, and its folders' names are hard to guess."""
+    hint = ""
+    with contextlib.suppress(OSError, ValueError):
+        newest = max(path.glob("*/run.json"), key=os.path.getmtime)
+        hint = f". The latest run in it is {newest.parent}"
+    return JobError(f"{path} is not a run folder: it has no run.json{hint}")
+
+
 def is_in_use(path: Path) -> bool:
     try:
         with (path / ".lock").open("rb") as lock:
@@ -167,12 +182,35 @@ def is_in_use(path: Path) -> bool:
 
 
 def read_records(path: Path, latest: int | None = None) -> list[Record]:
-    return list(deque((record for _, record in _lines(path)), latest)) if path.exists() else []
+    """With `latest`, only the file's end is read, and only damage there is an error."""
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        # One more, for a last line that is cut short.
+        start = 0 if latest is None else _start_of_last(file, latest + 1)
+    records = deque((record for _, record in _lines(path, start)), latest)
+    if start and len(records) != latest:  # Some were blank lines.
+        records = deque((record for _, record in _lines(path)), latest)
+    return list(records)
 
 
-def _lines(path: Path) -> Iterator[tuple[bytes, Record]]:
+def _start_of_last(file: BinaryIO, lines: int) -> int:
+    """Where so many lines before the end begin. What follows the last line break is one."""
+    position = file.seek(0, os.SEEK_END)
+    while position:
+        size = min(position, _BLOCK_BYTES)
+        position = file.seek(position - size)
+        pieces = file.read(size).rsplit(b"\n", lines)
+        if len(pieces) > lines:
+            return position + len(pieces[0]) + 1
+        lines -= len(pieces) - 1
+    return 0
+
+
+def _lines(path: Path, start: int = 0) -> Iterator[tuple[bytes, Record]]:
     """A last line that a crash cut short is left out. Any other bad line is an error."""
     with path.open("rb") as file:
+        file.seek(start)
         for number, line in enumerate(file, start=1):
             if not line.strip():
                 continue
@@ -183,5 +221,7 @@ def _lines(path: Path) -> Iterator[tuple[bytes, Record]]:
                     return
                 record = None
             if not (isinstance(record, dict) and isinstance(record.get("step"), int)):
+                file.seek(0)
+                number += file.read(start).count(b"\n")
                 raise RunError(f"line {number} of {path} is not a record of a step")
             yield line.rstrip() + b"\n", record

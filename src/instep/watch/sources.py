@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from instep.errors import JobError
 from instep.hosting.mirror import Mirror
 from instep.hosting.store import ticket_in
 from instep.net.inquiry import NoAnswerError
 from instep.net.ticket import Ticket, find_ticket
-from instep.state.folder import is_in_use
+from instep.state.folder import is_in_use, not_a_run_folder
 from instep.watch.masking import Mask
 
 
@@ -29,11 +28,11 @@ class Source(Protocol):
 
 
 class _Folder:
-    """Not by `run_status`, which reads every record to find the last."""
+    """Not by `run_status`, which may wait for a driver."""
 
     def __init__(self, folder: Path) -> None:
         if not any((folder / name).exists() for name in ("run.json", "metrics.jsonl")):
-            raise JobError(f"{folder} is not a run folder: it has no run.json")
+            raise not_a_run_folder(folder)
         self.folder, self.title, self.mask = folder, folder.resolve().name, Mask()
         self.refresh()
 
