@@ -115,4 +115,5 @@ def test_packages_that_are_missing_or_out_of_bounds(monkeypatch):
     monkeypatch.setattr(packages, "version_of", {"a": "2.13.0+cpu", "b": "6.0"}.get)
     core, unfit, missing = packages.examine_packages()
     assert (core.status, unfit.status, missing.status) == ("ok", "warning", "absent")
-    assert 'lacks c: run `pip install ".[y]"`' in missing.detail
+    assert missing.detail == "lacks c: pip install 'c[http]'"
+    assert unfit.detail == "b 6.0 is not <6,>=5.27: pip install 'b<6,>=5.27'"

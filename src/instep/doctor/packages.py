@@ -1,12 +1,13 @@
 """The installed packages, against what instep's own metadata requires of them."""
 
 import re
+import shlex
 from collections import defaultdict
 from importlib import metadata
 
 from instep.doctor.findings import Finding
 
-_REQUIREMENT = re.compile(r"([\w.-]+)(?:\[.*?\])?([^;]*)(?:;.*extra == ['\"](.+?)['\"])?")
+_REQUIREMENT = re.compile(r"([\w.-]+)([^;]*)(?:;.*extra == ['\"](.+?)['\"])?")
 
 
 def examine_packages() -> list[Finding]:
@@ -33,8 +34,13 @@ def version_of(name: str) -> str | None:
 def _examine(extra: str, wanted: dict[str, str]) -> Finding:
     found = {name: version_of(name) for name in wanted}
     name, values = extra or "required", {"versions": found}
-    target = f".[{extra}]" if extra else "."
-    advice = f'run `pip install "{target}"` in your copy of instep'
+    # By name, as an install from a wheel or a URL has no clone. A package's own extras are unseen.
+    needed = [
+        package + bounds
+        for package, bounds in wanted.items()
+        if found[package] is None or not _fits(found[package], bounds) or "[" in bounds
+    ]
+    advice = shlex.join(["pip", "install", *needed])
     if missing := [package for package, version in found.items() if version is None]:
         detail = f"lacks {', '.join(missing)}: {advice}"
         return Finding(name, "absent" if extra else "error", detail, values)
