@@ -9,9 +9,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from inline import Inline
 from jobs import noisy_job, wait_until
 
+from instep.errors import describe
 from instep.launch.machine import count_cores
 
 JOB = """
@@ -173,6 +175,14 @@ BAD_JOBS = {
         r"While loading data\[20\].*KeyError: 20",
     ),
     "unguarded": ("job = small_job(); instep.train(job)", "__name__"),
+    "argparse": (
+        "import argparse; p = argparse.ArgumentParser(); p.add_argument('lr'); p.parse_args()",
+        "a job file gets none.*--set",
+    ),
+    "plateau": (
+        "job = small_job(scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau)",
+        "stepped without a metric",
+    ),
     "exits": ("os._exit(3)", "every worker died while it loaded the job"),
 }
 
@@ -205,6 +215,45 @@ def test_a_bad_command_gets_one_line(shell, arguments, message):
     error = shell.run("train", *arguments, status=1).err
     assert message in error and len(error.splitlines()) == 1
     assert not list(shell.folder.iterdir())
+
+
+def test_an_unknown_option_points_to_set_where_there_is_one(shell):
+    assert "KEY=VALUE" in shell.run("train", "digits", "--epochs", 2, status=2).err
+    assert "KEY=VALUE" not in shell.run("status", ".", "--epochs", 2, status=2).err
+
+
+def backward_twice():
+    loss = torch.ones((), requires_grad=True).exp()
+    loss.backward()
+    loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "hint"),
+    [
+        (backward_twice, "instep calls backward() itself"),
+        (lambda: torch.optim.Adam(torch.nn.Linear(1, 1)), "model.parameters()"),
+        pytest.param(
+            lambda: torch.ones(1).cuda(),
+            "leave out .cuda()",
+            marks=pytest.mark.skipif(torch.cuda.device_count() > 0, reason="has a GPU"),
+        ),
+        (lambda: list(torch.nn.Linear(1, 1)), "TypeError"),
+    ],
+)
+def test_a_habit_of_plain_loops_is_named_after_its_traceback(mistake, hint):
+    with pytest.raises((AssertionError, RuntimeError, TypeError)) as caught:
+        mistake()
+    assert hint in describe(caught.value).splitlines()[-1]
+
+
+def test_ctrl_c_names_the_folder_that_was_made_up(shell):
+    endless = shell.write("job.py", JOB + "    job = small_job(steps=10**9)")
+    process = shell.start("train", endless, "--workers", 1, "--checkpoint-every", 1)
+    wait_until(lambda: list(shell.folder.glob("runs/*/checkpoints/step-*")))
+    process.send_signal(signal.SIGINT)
+    (folder,) = shell.folder.glob("runs/*")
+    assert f"to resume, add --out runs/{folder.name}\n" in shell.finish(process, 130).err
 
 
 def test_signals_leave_nothing_behind_and_the_same_command_resumes(shell):

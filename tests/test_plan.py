@@ -1,5 +1,6 @@
 """Specs, the shuffle, and the checks on a job's description."""
 
+import functools
 import tracemalloc
 from collections import Counter
 
@@ -76,6 +77,11 @@ def test_no_two_uses_share_a_seed():
         ({"data": torch.utils.data.DataLoader(points(4))}, "pass its .dataset"),
         ({"eval_data": []}, "eval_data is empty"),
         ({"model": torch.nn.Linear(1, 1)}, "function that builds the model"),
+        ({"model": torch.nn.Linear}, "Linear cannot be called so: missing .* 'in_features'"),
+        ({"loss": lambda model, x, y: 0}, r"function \(model, batch\) -> loss, and .* 'y'"),
+        ({"scheduler": lambda: None}, "too many positional arguments"),
+        ({"loss": torch.nn.CrossEntropyLoss()}, "not a criterion"),
+        ({"loss": torch.nn.functional.cross_entropy}, "not a criterion"),
         ({"optimizer": "adam"}, "optimizer must be a function"),
         ({"batch_size": 0}, "batch_size must be a whole number, 1 or more"),
         ({"micro_batch_size": 2.5}, "micro_batch_size must be a whole number"),
@@ -92,3 +98,9 @@ def test_no_two_uses_share_a_seed():
 def test_an_impossible_job_is_refused_at_once(changes, message):
     with pytest.raises(instep.JobError, match=message):
         small_job(**changes)
+
+
+def test_a_decorator_may_supply_arguments_and_a_function_may_have_no_signature():
+    def loss(model, batch, scale): ...
+
+    small_job(loss=functools.wraps(loss)(lambda *given: loss(*given, 2)), collate=torch.stack)

@@ -1,9 +1,24 @@
 """The errors that instep raises, and how an error in a user's code is put into words."""
 
+import re
 import traceback
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
+# Habits of a plain training loop, by the traceback that they lead to.
+_HABITS = {
+    r"Torch not compiled with CUDA enabled|Found no NVIDIA driver|No CUDA GPUs are available": (
+        "instep moves the model and each batch to the worker's device: leave out .cuda() and "
+        '.to("cuda").'
+    ),
+    r"Trying to backward through the graph a second time": (
+        "instep calls backward() itself: the loss should only return its value."
+    ),
+    r"list\(params\)\n[ ^~\n]*TypeError: '\w+' object is not iterable": (
+        "The job's optimizer is given the model: write "
+        "optimizer=lambda model: torch.optim.SGD(model.parameters(), ...)."
+    ),
+}
 
 
 class InstepError(Exception):
@@ -31,7 +46,8 @@ def describe(error: BaseException) -> str:
         frames = frames.tb_next
     if frames is None and not isinstance(error, SyntaxError):
         frames = error.__traceback__
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return "\n".join([text, *(hint for sign, hint in _HABITS.items() if re.search(sign, text))])
 
 
 def _is_plumbing(filename: str) -> bool:

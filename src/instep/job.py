@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 import numbers
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 _MOST_MICRO_BATCHES = 65_536  # The driver keeps a few words for each micro-batch of a step.
+_CRITERIA = ("torch.nn.modules.loss", "torch.nn.functional")
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,15 @@ class Job:
 
     def _check_functions(self) -> None:
         if hasattr(self.model, "state_dict") and not isinstance(self.model, type):
-            raise JobError("model must be a function that builds the model, not a built model")
+            raise JobError(
+                "model must be a function that builds the model, not a built model: "
+                f"write model=lambda: {type(self.model).__name__}(...)"
+            )
+        if getattr(self.loss, "__module__", None) in _CRITERIA:
+            raise JobError(
+                "loss must be a function (model, batch) -> loss that calls the model, not a "
+                "criterion: write loss=lambda model, batch: criterion(model(batch[0]), batch[1])"
+            )
         _check_function("model", self.model, "() -> nn.Module")
         _check_function("optimizer", self.optimizer, "(model) -> optimizer")
         if not isinstance(self.loss, BatchLoss):
@@ -203,8 +213,22 @@ def positive_number(name: str, value: Any) -> float:
 
 
 def _check_function(name: str, value: object, signature: str) -> None:
+    """A call that does not fit would otherwise fail later, in instep's frames on a worker."""
+    wanted = f"{name} must be a function {signature}"
     if not callable(value):
-        raise JobError(f"{name} must be a function {signature}, not a {type(value).__name__}")
+        raise JobError(f"{wanted}, not a {type(value).__name__}")
+    arguments = signature[1 : signature.index(")")].split()
+    try:
+        # A decorator may supply arguments of the function that it wraps.
+        taken = inspect.signature(value, follow_wrapped=False)
+    except (TypeError, ValueError):  # Many built-in functions have none.
+        return
+    try:
+        if "*" not in signature:
+            taken.bind(*arguments)
+    except TypeError as error:
+        own = getattr(value, "__name__", "it")
+        raise JobError(f"{wanted}, and {own} cannot be called so: {error}") from None
 
 
 def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

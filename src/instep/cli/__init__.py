@@ -1,17 +1,30 @@
 """The `instep` command. It imports neither the job nor torch: each command does what it must."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from instep.cli import clip, doctor, run, verify, watch
 from instep.errors import InstepError
 from instep.events import printable
 
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # Its class is click's or typer's own, by typer's version.
+            takes_settings = any("--set" in parameter.opts for parameter in self.params)
+            if takes_settings and type(error).__name__ == "NoSuchOption":
+                vars(error)["message"] += ". A job's own options go as --set KEY=VALUE."
+            raise
+
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for _command in (run.train, run.join, run.status, watch.watch, verify.verify, doctor.doctor):
-    app.command()(_command)
+    app.command(cls=_Command)(_command)
 app.add_typer(clip.app, name="clip")
 
 

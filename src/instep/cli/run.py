@@ -1,9 +1,13 @@
 """`instep train`, `join` and `status`."""
 
+import contextlib
 import os
 import secrets
+import shlex
+import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +16,7 @@ import typer
 
 from instep import api
 from instep.engines.settings import DeepSpeed
-from instep.errors import JobError
+from instep.errors import JobError, RunError
 from instep.hosting.options import (
     DEFAULT_CHECKPOINT_SECONDS,
     DEFAULT_TIMEOUT,
@@ -26,6 +30,7 @@ from instep.launch.source import RECIPES, find_source
 from instep.net.ticket import find_ticket
 from instep.report.hook import find_hook
 from instep.server.settings import ParameterServer
+from instep.state.folder import read_run_file
 from instep.swarm import Averaging
 from instep.sync.settings import ShardedOptimizer
 
@@ -164,7 +169,8 @@ def train(
         storage=_storage(job, out, checkpoint_every, checkpoint_seconds, checkpoint_to, on_event),
         reach=Reach(listen=listen, advertise=advertise, trust_network=trust_network, ray=ray),
     )
-    api.execute(source, options, how)
+    with _saying_how_to_resume(options.storage):
+        api.execute(source, options, how)
 
 
 def join(
@@ -280,6 +286,19 @@ def _storage(
         checkpoint_to=place,
         hook=None if hook is None else find_hook(hook),
     )
+
+
+@contextlib.contextmanager
+def _saying_how_to_resume(storage: Storage) -> Iterator[None]:
+    """Without --out, the same command would start over in another folder."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        with contextlib.suppress(RunError):  # Ctrl-C may come before there is a folder.
+            out = storage.out if storage.out_is_made_up else None
+            if out is not None and read_run_file(out / "run.json").has_checkpoint:
+                print(f"to resume, add --out {shlex.quote(str(out))}", file=sys.stderr)
+        raise
 
 
 def _new_folder(job: str) -> Path:

@@ -18,7 +18,7 @@ from instep.compute.batches import Batches
 from instep.compute.loader import Loader
 from instep.compute.replica import Replica
 from instep.compute.seeding import seed_construction
-from instep.errors import RunError, describe
+from instep.errors import JobError, RunError, describe
 from instep.events import sendable
 from instep.hosting import messages as m
 from instep.hosting.news import TRAINER, role_of
@@ -49,6 +49,11 @@ class Loaded(NamedTuple):
     ) -> tuple[Replica, m.Hello]:
         replica = make(self.job, self.device)
         weights.check_storable(replica.model)
+        if type(replica.scheduler) is torch.optim.lr_scheduler.ReduceLROnPlateau:
+            raise JobError(
+                "the scheduler is stepped without a metric, which ReduceLROnPlateau needs: "
+                "use a schedule by step, such as CosineAnnealingLR"
+            )
         gc.freeze()
         facts = self._facts(replica.model)
         identity = facts.identity | {

@@ -6,6 +6,7 @@ import pickle
 import sys
 import tempfile
 import tokenize
+import traceback
 import types
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
@@ -20,6 +21,7 @@ from instep.launch.settings import arguments_for
 
 RECIPES = ("digits", "mnist", "fashion-mnist", "clip", "lm")
 _MODULE = "__job__"  # Not "__main__": the file's own call of `instep.train` must not run.
+_AS_FUNCTION = "for options, write `def job(lr=0.1): return instep.Job(...)` and give --set lr=0.2"
 
 
 class Recipe(msgspec.Struct, tag=True, frozen=True):
@@ -45,8 +47,16 @@ class JobFile(msgspec.Struct, tag=True, frozen=True):
         module.__file__ = self.path
         sys.path.insert(0, str(Path(self.path).parent))
         sys.argv[:] = [self.path]
-        exec(compile(text, self.path, "exec", dont_inherit=True), vars(module))
-        return _job_in(module, self.path, self.settings)
+        try:
+            exec(compile(text, self.path, "exec", dont_inherit=True), vars(module))
+            return _job_in(module, self.path, self.settings)
+        except SystemExit as error:
+            frames = traceback.walk_tb(error.__traceback__)
+            if all(frame.f_globals.get("__name__") != "argparse" for frame, _ in frames):
+                raise
+            raise JobError(
+                f"{self.path} parses a command line, and a job file gets none: {_AS_FUNCTION}"
+            ) from None
 
 
 class HandedOver(msgspec.Struct, tag=True, frozen=True):
@@ -124,7 +134,8 @@ def _job_in(module: types.ModuleType, name: str, settings: dict[str, str]) -> Jo
         job = job(**arguments_for(job, settings))
     elif settings and isinstance(job, Job):
         raise JobError(
-            f"unknown --set key {next(iter(settings))!r}: `job` in {name} is not a function"
+            f"unknown --set key {next(iter(settings))!r}: `job` in {name} is not a function; "
+            f"{_AS_FUNCTION}"
         )
     if not isinstance(job, Job):
         raise JobError(f"`job` in {name} gives a {type(job).__name__}, not an instep.Job")

@@ -83,7 +83,7 @@ class PlainLines:
         if self._unshown:
             self._unshown, self._line_at = False, time.monotonic() + self._gap
             shares = " ".join(f"{m} {f['share']:.0%}" for m, f in self._window.members().items())
-            self._print(f"{self._progress()}  {shares}")
+            self._print(f"{self._progress()}  {shares}".rstrip())
 
     def _progress(self) -> str:
         window, record = self._window, self._window.last
