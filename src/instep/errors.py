@@ -12,7 +12,7 @@ _HABITS = {
         '.to("cuda").'
     ),
     r"Trying to backward through the graph a second time": (
-        "instep calls backward() itself: the loss should only return its value."
+        "If the loss calls backward(), leave that out: instep calls backward() itself."
     ),
     r"list\(params\)\n[ ^~\n]*TypeError: '\w+' object is not iterable": (
         "The job's optimizer is given the model: write "
