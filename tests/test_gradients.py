@@ -13,7 +13,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy, embedding
 
 import instep
+from instep.compute.batches import Batches
+from instep.compute.blame import trace_to_samples
 from instep.compute.replica import Replica
+from instep.job import plan_of
+from instep.plan import Spec
 
 
 def check(job, tolerance=1e-5):
@@ -297,3 +301,22 @@ def test_batches_of_any_form(data, collate, unpack):
 def test_mistakes_in_a_job_are_named(changes, message):
     with pytest.raises(instep.JobError, match=message):
         Inline(small_job(**changes), 1).run()
+
+
+@pytest.mark.parametrize(
+    ("bad", "said"),
+    [
+        ({1}, "It fails even with only data[1]."),
+        ({0, 1, 2}, "It fails alike with data[0] and with data[2], so the fault may not be"),
+    ],
+)
+def test_a_sample_is_blamed_only_if_another_passes(bad, said):
+    def try_out(batch):
+        if bad & set(batch[2].tolist()):
+            raise ValueError("no")
+
+    job, spec, cpu = small_job(), Spec("train", 1, 0), torch.device("cpu")
+    batches = Batches(job, plan_of(job))
+    with pytest.raises(ValueError, match="no") as failure:
+        try_out(batches.gather(spec, cpu))
+    assert trace_to_samples(failure.value, spec, batches, cpu, try_out).startswith(said)

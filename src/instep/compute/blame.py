@@ -54,6 +54,9 @@ def _blame(
         if (half := next(filter(fails, halves), None)) is None:
             break
         suspects = half
+    if indices[-1] not in suspects and fails(indices[-1:]):
+        both = f"{name}[{suspects[0]}] and with {name}[{indices[-1]}]"
+        return f"It fails alike with {both}, so the fault may not be in the data."
     listed = ", ".join(f"{name}[{index}]" for index in suspects[:_LISTED])
     if len(suspects) > _LISTED:
         listed += f" and {len(suspects) - _LISTED} more"
