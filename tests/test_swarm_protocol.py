@@ -153,7 +153,7 @@ def test_no_other_shares_would_end_sooner(peers, random):
     shares = shares_of(cards)
     assert sum(shares) == pytest.approx(1) and min(shares) >= 0
     assert not any(share for share, c in zip(shares, cards, strict=True) if not c.peer.addresses)
-    others = [random.random() ** 4 * bool(each.peer.addresses) + 1e-12 for each in cards]
+    others = [(random.random() ** 4 + 1e-12) * bool(each.peer.addresses) for each in cards]
     assert seconds(shares) <= 1.000001 * seconds([share / sum(others) for share in others])
 
 
