@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sim_swarm import Swarm
 
-from instep.net.peers import Peer
+from instep.net.peers import UNANSWERED, Closed, Peer
 from instep.swarm.control import messages as m
 from instep.swarm.control.groups import mixing_groups, shares_of
 from instep.swarm.control.logbook import Logbook
@@ -118,6 +118,21 @@ def test_a_round_that_loses_its_leader_is_made_again_among_the_others():
     leader.crash()
     swarm.settle()
     assert sizes_of_epochs(others[0])[:2] == [8, 6] and swarm.downloads == 0
+
+
+@pytest.mark.parametrize(("why", "waits"), [("cannot be reached", False), (UNANSWERED, True)])
+def test_a_new_leader_waits_only_for_peers_that_may_be_on_their_way(why, waits):
+    swarm = Swarm(target=4, epochs=math.inf)
+    *doomed, survivor = (swarm.join(0.01) for _ in range(4))
+    swarm.run(until=0.5)
+    swarm.dial = lambda peer, link, _: swarm.later(0, peer, lambda: peer.tell(Closed(link, why)))
+    for peer in doomed:
+        peer.crash()
+    before = len(survivor.state)
+    swarm.run(until=swarm.now + swarm.timeout / 2)
+    assert (len(survivor.state) <= before + 1) == waits
+    swarm.run(until=swarm.now + 2 * swarm.timeout)
+    assert len(survivor.state) > before + 1
 
 
 def test_a_peer_that_is_away_costs_one_wait_and_later_catches_up_or_downloads():

@@ -22,6 +22,7 @@ from zmq.utils.monitor import recv_monitor_message
 from instep.errors import RunError
 from instep.net.frames import FRAME_BYTES, decode, encode
 from instep.net.message import Message
+from instep.net.peers import UNANSWERED
 
 _LEAST_PATIENCE = 2.0  # Seconds for a call to connect and shake hands.
 _IDLE_SECONDS = 15.0  # After which a hub closes a connection that has not shaken hands.
@@ -171,7 +172,7 @@ class Call:
             elif self._admitted:
                 self.closed = "hung up or fell silent"
             elif time.monotonic() >= self._given_up_at:
-                self.closed = "does not answer"
+                self.closed = UNANSWERED
             elif event == zmq.EVENT_CLOSED:
                 self.closed = "cannot be reached: nothing listens there, or the way is blocked"
             else:

@@ -16,6 +16,7 @@ from instep.errors import RunError
 from instep.net.message import Message
 from instep.net.peers import (
     PROTOCOL,
+    UNANSWERED,
     Dial,
     Dropped,
     HangUp,
@@ -96,6 +97,12 @@ class Membership:
     @property
     def expects_callers(self) -> bool:
         return any(knock.coming for knock in self._callers.values())
+
+    def found_gone(self, peer: Peer) -> bool:
+        """Whether each of its addresses has refused or hung up since this host lost its leader.
+        No answer proves nothing: a peer behind NAT gives none, and may yet call."""
+        whys = [self._failures.get(address, UNANSWERED) for address in peer.addresses]
+        return bool(whys) and UNANSWERED not in whys
 
     def start(self, addresses: Iterable[str], founder: bool, now: float) -> None:
         """Look for the run at `addresses`. A `founder` that finds none there begins it."""

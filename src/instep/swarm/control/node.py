@@ -39,7 +39,7 @@ class _Office:
     rounds: Rounds
     cards: dict[str, m.Card]
     links: dict[str, str]  # By name, for all but the leader.
-    missing: set[str]  # Who was in the last round, and is likely on the way here.
+    missing: dict[str, Peer]  # Who was in the last round, and is likely on the way here.
     missing_until: float
 
 
@@ -59,7 +59,7 @@ class Node:
         self._office: _Office | None = None
         self._uplink: str | None = None  # Once the leader has welcomed this peer.
         self._terms = itertools.count()
-        self._companions: set[str] = set()
+        self._companions: list[Peer] = []
         self._former_leader = ""
         self._inbox: deque[Message] = deque()  # Delivered only when no other logic is running.
         self._now = 0.0
@@ -95,8 +95,9 @@ class Node:
         while True:
             self._flush()
             if (office := self._office) is not None:
-                if now >= office.missing_until:
-                    office.missing.clear()
+                for peer in list(office.missing.values()):
+                    if now >= office.missing_until or self.membership.found_gone(peer):
+                        del office.missing[peer.name]
                 office.board.advance(now, complete=not office.missing)
                 office.rounds.advance(now, complete=not office.missing)
             if not self._inbox:
@@ -106,7 +107,7 @@ class Node:
         while self._inbox:
             message = self._inbox.popleft()
             if isinstance(message, m.Regroup):
-                self._companions = {card.peer.name for card in message.members}
+                self._companions = [card.peer for card in message.members]
             self._deliver(message)
 
     def _heard(self, link: str, message: Message) -> None:
@@ -130,7 +131,7 @@ class Node:
         elif isinstance(message, m.Tensors):
             self._send(message.to, msgspec.structs.replace(message, to=[]))
         else:
-            office.missing.discard(name)
+            office.missing.pop(name, None)
             office.rounds.receive(card, message, self._now)
 
     def _enrol(self, link: str, enrol: m.Enrol) -> None:
@@ -161,12 +162,13 @@ class Node:
 
     def lead(self) -> None:
         board, term = Board(self._timeout, self._send), f"{self._name}.{next(self._terms)}"
+        settled = self._name, self._former_leader
         self._office = _Office(
             board,
             Rounds(term, self._timeout, board, self._send, self._announce),
             cards={self._name: self._card},
             links={},
-            missing=self._companions - {self._name, self._former_leader},
+            missing={peer.name: peer for peer in self._companions if peer.name not in settled},
             missing_until=self._now + 2 * self._timeout,
         )
         if self._former_leader:
@@ -184,7 +186,7 @@ class Node:
     def follower_lost(self, link: str, peer: Peer, left: bool) -> None:
         if (office := self._office) is not None and office.links.get(peer.name) == link:
             del office.links[peer.name], office.cards[peer.name]
-            office.missing.discard(peer.name)
+            office.missing.pop(peer.name, None)
             office.board.remove(peer.name)
             office.rounds.lose(peer.name)
             level, how = ("INFO", "has left") if left else ("WARNING", "was lost")
