@@ -40,7 +40,9 @@ def test_one_worker_gives_a_plain_loops_model_also_when_resumed(tmp_path):
         *[(0, "driver"), (0, "joined")],
         *[(4, "left"), (4, "driver"), (4, "joined")],
     ]
-    assert [m["bytes_sent"] for m in result.history[-1]["members"].values()] == [0]
+    ((peer, figures),) = result.history[-1]["members"].items()
+    assert figures["bytes_sent"] == 0
+    assert f"w0 is the peer {peer}" in (tmp_path / "log.jsonl").read_text()
 
 
 NAMED = """

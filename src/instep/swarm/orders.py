@@ -40,6 +40,7 @@ class Invitation(Message, frozen=True):
     """Once a worker is in the swarm, and again when its ticket changes."""
 
     ticket: str
+    peer: str  # Its name in the swarm.
 
 
 class Recorded(Message, frozen=True):

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from instep.errors import JobError, RunError
-from instep.events import Evaluated, Event, Finished, Started, Stepped
+from instep.events import Evaluated, Event, Finished, Log, Started, Stepped
 from instep.hosting.crew import Crew, Site, Trade
 from instep.hosting.messages import Fatal, Retiring, error_of
 from instep.hosting.news import (
@@ -192,8 +192,8 @@ class SwarmRun:
 
     def _hear(self, name: str, message: Message) -> None:
         match message:
-            case o.Invitation(text):
-                self._invited(name, parse_ticket(text, f"{name}'s ticket"))
+            case o.Invitation(text, peer):
+                self._invited(name, peer, parse_ticket(text, f"{name}'s ticket"))
             case o.Recorded(record, evaluation=True) if record["step"] > self._progress.evaluated:
                 self._progress.evaluated = record["step"]
                 self._reporter.emit(Evaluated(record))
@@ -216,8 +216,9 @@ class SwarmRun:
             case Fatal():
                 raise error_of(message)
 
-    def _invited(self, name: str, ticket: Ticket) -> None:
+    def _invited(self, name: str, peer: str, ticket: Ticket) -> None:
         if name in self._entering:
+            self._reporter.emit(Log("INFO", f"{name} is the peer {peer}"))
             self._entering.remove(name)
             self._inside.append(name)
             self._idle.append(name)

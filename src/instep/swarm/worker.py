@@ -127,7 +127,7 @@ class Worker:
         while True:
             if optimizer.ticket != self._ticket:
                 self._ticket = optimizer.ticket
-                self._send(o.Invitation(self._ticket))
+                self._send(o.Invitation(self._ticket, self._peer.name))
             over = optimizer.local_epoch >= self._plan.steps
             if over and self._evaluated is not None and not self._reported:
                 self._finish()
