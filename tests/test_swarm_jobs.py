@@ -1,6 +1,7 @@
 """`--strategy swarm`: a `Job` on workers that are peers."""
 
 import json
+import logging
 import re
 import signal
 from pathlib import Path
@@ -43,6 +44,17 @@ def test_one_worker_gives_a_plain_loops_model_also_when_resumed(tmp_path):
     ((peer, figures),) = result.history[-1]["members"].items()
     assert figures["bytes_sent"] == 0
     assert f"w0 is the peer {peer}" in (tmp_path / "log.jsonl").read_text()
+
+
+def test_the_folders_log_has_what_was_said_while_the_job_loaded(tmp_path):
+    build = small_job().model
+
+    def model():
+        logging.getLogger("job").warning("building the model")
+        return build()
+
+    instep.train(small_job(model=model, steps=1), workers=1, strategy="swarm", out=tmp_path)
+    assert "building the model" in (tmp_path / "log.jsonl").read_text()
 
 
 NAMED = """

@@ -26,6 +26,8 @@ class Entrance:
         self._ticket = reach.ticket
         self.rank = find_rank(os.environ) if training and not (reach.ticket or reach.ray) else None
         self.founder = reach.ticket is None and (self.rank is None or self.rank.rank == 0)
+        self.joins = reach.ticket is not None
+        self.shown = self.rank is None or self.founder
         self.hosts = self.rank.size if self.rank and self.founder else 1  # To wait for at first.
         self.name = addresses.host_name()
         self.threads, self.timeout = options.threads or 1, options.timeout or DEFAULT_TIMEOUT

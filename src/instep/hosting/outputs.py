@@ -7,9 +7,9 @@ The others *stand by*, and take over both if they come to lead.
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from instep.events import Event, Finished, Started
-from instep.hosting.entrance import Entrance
 from instep.hosting.ledger import Ledger, event_of
 from instep.hosting.news import End
 from instep.hosting.options import Storage
@@ -25,27 +25,40 @@ from instep.state.folder import FolderInUseError
 _RETRY_SECONDS = 0.5
 
 
+class Place(Protocol):
+    """How a host has come to its run."""
+
+    founder: bool
+    joins: bool  # By a ticket, and not as a rank.
+    shown: bool
+
+
 class Outputs:
     def __init__(
         self,
         storage: Storage,
-        entrance: Entrance,
+        place: Place,
         training: bool,
         history: History | None,
-        on_storing: Callable[[], None],
+        on_storing: Callable[[], None] = lambda: None,
+        every_step: bool = False,
     ) -> None:
-        self._on_storing = on_storing
-        self._storage, self._entrance, self._history = storage, entrance, history
+        self._on_storing, self._every_step = on_storing, every_step
+        self._storage, self._place, self._history = storage, place, history
         self.reporter = Reporter()
         self.store: Store | None = None
         self._early: deque[Event] | None = deque(maxlen=20_000)  # For the folder, once it is open.
-        self._shown = entrance.rank is None or entrance.founder
+        self._shown = place.shown
         self.has_checkpoints = True
         self._standing_by = False
         self._retry_at = 0.0
         if self._shown:
             self._show(training)
-            self._open_store()
+            try:
+                self._open_store()
+            except BaseException:
+                self.reporter.close()
+                raise
 
     def emit(self, event: Event) -> None:
         """From any thread."""
@@ -63,11 +76,11 @@ class Outputs:
                 return self._try_to_begin()
         if self.store is None:
             return None
-        if not self._entrance.founder:
+        if not self._place.founder:
             self.store.refuse_another_run(ticket)
-        return self.store.begin(origin, steps, self._entrance.inquiry is not None)
+        return self.store.begin(origin, steps, self._place.joins)
 
-    def start(self, ledger: Ledger, started: Started) -> None:
+    def start(self, ledger: Ledger | None, started: Started) -> None:
         self._started, store = started, self.store
         early, self._early = list(self._early or ()), None
         if self._history is not None:
@@ -75,7 +88,8 @@ class Outputs:
                 store.fill(self._history)
             self.reporter.add("the history", self._history)
         if store is not None:
-            ledger.remember(store.past_events(), time.monotonic())
+            if ledger is not None:
+                ledger.remember(store.past_events(), time.monotonic())
             self._use_store(early)
         self.reporter.open()
         self.emit(started)
@@ -113,7 +127,7 @@ class Outputs:
             self.store.folder.close()
 
     def _show(self, progress: bool, first: Sequence[Event] = ()) -> None:
-        self.reporter.add("the terminal", terminal(progress), first)
+        self.reporter.add("the terminal", terminal(progress, self._every_step), first)
         if self._storage.hook is not None:
             self._storage.hook.attach(self.reporter, first)
         self.reporter.open()

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from instep.errors import JobError, RunError
-from instep.events import Evaluated, Event, Finished, Log, Started, Stepped
+from instep.events import Evaluated, Event, Log, Started, Stepped
 from instep.hosting.crew import Crew, Site, Trade
 from instep.hosting.messages import Fatal, Retiring, error_of
 from instep.hosting.news import (
@@ -17,6 +17,7 @@ from instep.hosting.news import (
     Arrived,
     Deserted,
     Dismiss,
+    End,
     Lost,
     News,
     Outcome,
@@ -24,7 +25,8 @@ from instep.hosting.news import (
 )
 from instep.hosting.options import DEFAULT_TIMEOUT, Options
 from instep.hosting.orders import refuse_in_worker
-from instep.hosting.store import Store, ticket_in
+from instep.hosting.outputs import Outputs
+from instep.hosting.store import ticket_in
 from instep.launch.cluster import find_rank
 from instep.launch.signals import LEAVE_SECONDS, StopSignals
 from instep.launch.source import Source
@@ -34,13 +36,18 @@ from instep.net.message import Message
 from instep.net.ticket import Ticket, parse_ticket
 from instep.plan import Progress
 from instep.report.records import History
-from instep.report.reporter import Reporter
-from instep.report.terminal import terminal
 from instep.state.checkpoints import Origin
 from instep.swarm import orders as o
 from instep.swarm.settings import Averaging
 
 _TRADE = Trade("instep.swarm.worker", o.FromWorker, o.Recorded)
+
+
+@dataclasses.dataclass
+class _Place:
+    founder: bool
+    joins: bool
+    shown: bool = True
 
 
 class SwarmRun:
@@ -68,8 +75,7 @@ class SwarmRun:
             threads=options.threads or (about or {}).get("threads", 1),
             timeout=options.timeout or (about or {}).get("timeout", DEFAULT_TIMEOUT),
         )
-        self._reporter, self._progress = Reporter(), Progress()
-        self._store: Store | None = None
+        self._progress = Progress()
         self._waiting: list[str] = []  # Workers that have loaded the job,
         self._entering: list[str] = []  # are on their way into the swarm,
         self._inside: list[str] = []  # and are in it. The first of those is appointed.
@@ -82,52 +88,38 @@ class SwarmRun:
     def execute(self) -> Outcome | None:
         """Whether it returns or raises, no process is left and all reports are written."""
         refuse_in_worker()
-        storage, reporter = self._options.storage, self._reporter
+        place = _Place(founder=not self._joins, joins=self._joins)
         with StopSignals() as signals, contextlib.ExitStack() as reports:
-            reporter.add("the terminal", terminal(progress=True, every_step=True))
-            if storage.hook is not None:
-                storage.hook.attach(reporter)
-            reporter.open()
-            reports.callback(reporter.close)
-            if storage.out is not None:
-                self._store = Store(storage.out, storage.checkpoint_to, reporter)
-                reports.callback(self._store.folder.close)
-                reports.callback(self._store.wait)
+            self._outputs = outputs = Outputs(
+                self._options.storage, place, True, self._history, every_step=True
+            )
+            reports.callback(outputs.close)
             with contextlib.closing(Bell()) as bell:
                 signals.on_signal = bell.ring
                 self._crew = Crew(
-                    self._source, self._options, _TRADE, self._site, bell, reporter.emit
+                    self._source, self._options, _TRADE, self._site, bell, outputs.emit
                 )
                 with contextlib.closing(self._crew):
                     self._crew.start()
                     self._begin(signals)
                     outcome = self._serve(signals)
-            self._conclude(outcome)
+            outputs.conclude(End(outcome), self._exporting)
             return outcome
 
     def _begin(self, signals: StopSignals) -> None:
         hello, self._waiting = self._crew.assemble(signals.check)
-        facts, store, former = hello.facts, self._store, ticket_in(self._options.storage.out)
+        facts, outputs, former = hello.facts, self._outputs, ticket_in(self._options.storage.out)
         self._exporting = self._source if facts.exports else None
         self._ticket = self._options.reach.ticket or former or Ticket()
-        if store is not None:
-            if self._joins:
-                store.refuse_another_run(self._ticket)
-            job = facts.identity | {"strategy": "swarm", "local_steps": self._averaging.local_steps}
-            origin = Origin(job, "a swarm's", self._ticket.run)
-            if checkpoint := store.begin(origin, facts.plan.steps, self._joins):
-                self._progress = checkpoint.progress
-            store.name_strategy("swarm")
-            store.add_sinks([])
-        if self._history is not None:
-            if store is not None:
-                store.fill(self._history)
-            self._reporter.add("the history", self._history)
-        self._reporter.open()
+        job = facts.identity | {"strategy": "swarm", "local_steps": self._averaging.local_steps}
+        origin = Origin(job, "a swarm's", self._ticket.run)
+        if checkpoint := outputs.begin(origin, facts.plan.steps, self._ticket):
+            self._progress = checkpoint.progress
+        if outputs.store is not None:
+            outputs.store.name_strategy("swarm")
         device, step = "cpu" if hello.profile.gpu is None else "cuda", self._progress.step
-        self._reporter.emit(
-            Started(len(self._waiting), device, facts.parameters, step, facts.plan.steps)
-        )
+        started = Started(len(self._waiting), device, facts.parameters, step, facts.plan.steps)
+        outputs.start(None, started)
 
     def _serve(self, signals: StopSignals) -> Outcome | None:
         while True:
@@ -153,7 +145,7 @@ class SwarmRun:
             self._idle = []
 
     def _enter(self, name: str, first: bool) -> None:
-        reach, store = self._options.reach, self._store
+        reach, store = self._options.reach, self._outputs.store
         checkpoint = store.folder.checkpoints.newest(lambda _: None) if store and first else None
         self._port_holder = self._port_holder or name
         holder = name == self._port_holder
@@ -185,7 +177,7 @@ class SwarmRun:
             case Deserted():
                 raise RunError(f"every worker was lost, after step {self._progress.step}")
             case Received(_, o.Trained(step, digest) as trained):
-                return Outcome(step, digest, exact=False, model=trained.pieces)
+                return Outcome(step, digest, exact=False, model=trained.pieces, promised=False)
             case Received(name, message):
                 self._hear(name, message)
         return None
@@ -196,17 +188,17 @@ class SwarmRun:
                 self._invited(name, peer, parse_ticket(text, f"{name}'s ticket"))
             case o.Recorded(record, evaluation=True) if record["step"] > self._progress.evaluated:
                 self._progress.evaluated = record["step"]
-                self._reporter.emit(Evaluated(record))
+                self._outputs.emit(Evaluated(record))
             case o.Recorded(record, evaluation=False) if record["step"] > self._progress.step:
                 self._stepped(Stepped(record), record["step"])
             case o.Noted(changed) if self._inside[:1] == [name]:
-                self._reporter.emit(changed)
-            case o.CheckpointTaken(step, error) if self._saving and self._store:
+                self._outputs.emit(changed)
+            case o.CheckpointTaken(step, error) if self._saving and self._outputs.store:
                 if error is None:
                     reached = msgspec.structs.replace(self._progress, step=step)
-                    self._store.save(reached, message.pieces)
+                    self._outputs.store.save(reached, message.pieces)
                 else:
-                    self._reporter.warn(f"there can be no checkpoints: {error}")
+                    self._outputs.reporter.warn(f"there can be no checkpoints: {error}")
                 self._saving = error is None and self._leave_by is None
             case Retiring() if self._inside == [name]:
                 self._leave()
@@ -218,7 +210,7 @@ class SwarmRun:
 
     def _invited(self, name: str, peer: str, ticket: Ticket) -> None:
         if name in self._entering:
-            self._reporter.emit(Log("INFO", f"{name} is the peer {peer}"))
+            self._outputs.emit(Log("INFO", f"{name} is the peer {peer}"))
             self._entering.remove(name)
             self._inside.append(name)
             self._idle.append(name)
@@ -226,8 +218,8 @@ class SwarmRun:
             self._appoint(name)
         if self._inside[:1] == [name]:
             self._ticket = ticket
-            if self._store is not None:
-                self._store.write_ticket(ticket)
+            if self._outputs.store is not None:
+                self._outputs.store.write_ticket(ticket)
 
     def _appoint(self, name: str) -> None:
         if self._inside[0] == name:
@@ -247,7 +239,7 @@ class SwarmRun:
     def _stepped(self, event: Event, step: int) -> None:
         storage, now, before = self._options.storage, time.monotonic(), self._progress.step
         self._progress.step = step
-        self._reporter.emit(event)
+        self._outputs.emit(event)
         every = storage.checkpoint_every
         by_step = every is not None and (step + 1) // every > (before + 1) // every
         if self._saving and (by_step or now - self._saved_at >= storage.checkpoint_seconds):
@@ -258,15 +250,3 @@ class SwarmRun:
         if self._leave_by is None:
             self._leave_by = time.monotonic() + LEAVE_SECONDS
             self._crew.send(self._inside[:1], o.TakeCheckpoint(at_once=True))
-
-    def _conclude(self, outcome: Outcome | None) -> None:
-        store = self._store
-        if outcome is not None:
-            path = (
-                str(store.write_model(outcome.model, outcome.step, self._exporting))
-                if store
-                else None
-            )
-            self._reporter.emit(Finished(outcome.step, outcome.digest, path))
-        elif store is not None:
-            store.say_where_it_resumes()
