@@ -179,9 +179,8 @@ class EnginePasses(Passes):
         density = tally.weight / samples * turn.counts
         if self._job.precision != "fp16":
             return self._scaled(mean, share * density, float(density > 0))
-        return self._scaled(
-            mean, share, density
-        )  # The rest is applied in fp32, and cannot overflow.
+        # The density is applied in fp32, and cannot overflow.
+        return self._scaled(mean, share, density)
 
     def _scaled(self, mean: Any, factor: float, afterwards: float) -> Tensor | None:
         self._engine.gate.factor = afterwards

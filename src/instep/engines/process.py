@@ -29,9 +29,7 @@ from instep.state.streams import OpenFile
 
 _CLASSES = {"ddp": "Ddp", "fsdp": "Fsdp", "deepspeed": "DeepSpeedZero", "horovod": "Horovod"}
 _OUTSIDE = "\nNote that sharded weights are whole only within a call of their module."
-_GRACE = (
-    0.5  # Seconds. If another rank's death is the cause of an error, the host hears that first.
-)
+_GRACE = 0.5  # Seconds. If another rank's death has caused an error, the host hears that first.
 
 
 def main(raw_orders: Any) -> NoReturn:

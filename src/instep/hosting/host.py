@@ -15,7 +15,14 @@ from instep.hosting.messages import Logs
 from instep.hosting.news import Logged
 from instep.net.membership import Listener, Membership
 from instep.net.message import Message
-from instep.net.peers import Closed, Heard, Peer, Say
+from instep.net.peers import Closed, Heard, Peer, Refused, Say
+from instep.plan import difference
+
+
+def another_job(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
+    """Why a host is refused, if its description of the job differs."""
+    found = difference(ours, theirs, words="is {} in the run, and {} here")
+    return found and f"it has another job: {found}"
 
 
 class BaseHost(Listener, ABC):
@@ -52,6 +59,16 @@ class BaseHost(Listener, ABC):
     def announce(self, log: Log) -> None:
         self._emit(log)
         self._emit(Say(list(self.membership.followers), Logs([log])))
+
+    def _admit(self, link: str, peer: Peer, ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+        """Take a caller as a follower, if the two describe one job."""
+        if reason := another_job(ours, theirs):
+            self._emit(Say([link], Refused(reason)))
+            self._emit(Log("WARNING", f"{peer.name} has another job, and was refused"))
+            return False
+        self._emit(Log("INFO", f"{peer.name} has joined"))
+        self.membership.accept(link, peer)
+        return True
 
     def _guarded(self, action: Callable[..., None], *arguments: Any) -> None:
         try:

@@ -24,6 +24,12 @@ class Records(Message, frozen=True):
     entries: list[Entry]
 
 
+class Chronicle(Message, frozen=True):
+    """All of the leader's records, for a follower to `adopt`."""
+
+    entries: list[Entry]
+
+
 class Ledger:
     def __init__(self, mark: tuple[int, int], emit: Callable[[Event], None]) -> None:
         self._emit = emit

@@ -6,3 +6,10 @@ COMING_SECONDS = 60.0  # That a run which has ended waits for a host that is sti
 MUSTER_SECONDS = 120.0  # That the first step waits for all ranks of a cluster launcher.
 SAVED_PER_SECOND = 2_000_000  # Parameters. A stop signal waits that much longer for a large model.
 CALM_STEPS = 4  # Without a moved buffer, before micro-batches run side by side again.
+_BACKLOG_BYTES, _BACKLOG_ROUNDS = 256 * 2**20, (4, 1024)
+
+
+def most_backlog(round_bytes: int) -> int:
+    """For how many rounds a member may hold results that it has yet to apply."""
+    least, most = _BACKLOG_ROUNDS
+    return min(max(_BACKLOG_BYTES // max(round_bytes, 1), least), most)

@@ -5,17 +5,14 @@ from typing import Any
 
 import msgspec
 
-from instep.net.message import Message, Parcel
+from instep.net.message import Message, pieces_of, with_pieces
 
 # A link counts as alive whenever a whole frame arrives, so a slow one needs them small.
 FRAME_BYTES = 128 * 2**10
 
 
 def encode(message: Message) -> list[Any]:
-    pieces = []
-    if isinstance(message, Parcel):
-        pieces, message = message.pieces, msgspec.structs.replace(message, pieces=[])
-    fields = msgspec.msgpack.encode(message)
+    pieces, fields = pieces_of(message), msgspec.msgpack.encode(with_pieces(message, []))
     head = len(fields).to_bytes(4, "little") + fields
     if not pieces and len(head) <= FRAME_BYTES:
         return [head]
@@ -33,6 +30,4 @@ def decode(decoder: "msgspec.msgpack.Decoder[Any]", frames: Sequence[memoryview]
         message: Message = decoder.decode(head[4:])
     except (UnicodeDecodeError, RecursionError) as error:
         raise msgspec.DecodeError(str(error)) from None
-    if isinstance(message, Parcel):
-        return msgspec.structs.replace(message, pieces=list(frames[count:]))
-    return message
+    return with_pieces(message, list(frames[count:]))

@@ -12,6 +12,7 @@ from instep.net.message import Message
 from instep.net.network import Network
 from instep.net.peers import (
     PROTOCOL,
+    UNANSWERED,
     Closed,
     Dial,
     Dropped,
@@ -107,7 +108,7 @@ class Inquiry:
     def _dial(self, address: str) -> None:
         if address not in self._failures:
             link = secrets.token_hex(8)
-            self._addresses[link], self._failures[address] = address, "does not answer"
+            self._addresses[link], self._failures[address] = address, UNANSWERED
             self._open.add(link)
             self._network.perform(Dial(link, address))
             self._network.perform(Say([link], self._knock))
@@ -130,7 +131,7 @@ def ask(network: Network, link: str, address: str, question: Message, kind: type
                     continue  # The news of another leader.
                 case Heard(_, answer) if isinstance(answer, kind):
                     return answer
-    raise NoAnswerError(f"{address} does not answer")
+    raise NoAnswerError(f"{address} {UNANSWERED}")
 
 
 class NoAnswerError(RunError):

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from instep.errors import RunError
+from instep.events import Log
 from instep.net.message import Message
 from instep.net.peers import (
     PROTOCOL,
@@ -305,6 +306,10 @@ class Membership:
     def _hang_up(self, link: str) -> None:
         del self._calls[link]
         self._emit(HangUp(link))
+
+
+def departure(peer: Peer, left: bool) -> Log:
+    return Log("INFO", f"{peer.name} has left") if left else Log("WARNING", f"{peer.name} was lost")
 
 
 def describe_failures(failures: dict[str, str]) -> str:

@@ -58,12 +58,8 @@ class Wire:
 class Client:
     def __init__(self, enter: m.Enter, bell: Bell, check: Callable[[], None]) -> None:
         """`check` raises `AbandonedError` once the task is recalled, and `bell` rings then."""
-        self._secret, self._timeout, self._bell, self._check = (
-            enter.secret,
-            enter.timeout,
-            bell,
-            check,
-        )
+        self._secret, self._timeout = enter.secret, enter.timeout
+        self._bell, self._check = bell, check
         self._context, self._numbers = zmq.Context(), itertools.count()
         self._lease: m.Id = ("", 0)
         self._probe = Board(1)

@@ -78,10 +78,8 @@ class Shard:
             return weights.model_file(self.replica.model), weights.digest(self.replica.model)
 
     def _wholes(self, settings: ParameterServer) -> list[Whole]:
-        replica, tables = (
-            self.replica,
-            set() if settings.remote else sparse_only(self.replica.model),
-        )
+        replica = self.replica
+        tables = set() if settings.remote else sparse_only(replica.model)
         # The last bits of a norm depend on the cut, and so do the ends of each thread's part.
         exact = settings.consistency == "sync"
         sensitive = replica.job.clip_grad_norm or torch.get_num_threads() > 1

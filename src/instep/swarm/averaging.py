@@ -12,8 +12,6 @@ from instep.swarm.control.messages import Part, Schema
 from instep.swarm.settings import read_compression
 from instep.swarm.summing import Place, Term, all_reduce
 
-__all__ = ["Contribution", "Means", "Memory", "average"]
-
 Means = dict[int, Tensor]  # By slot, on the CPU. A slot that nobody had is left out.
 
 

@@ -58,9 +58,8 @@ class Optimizer(torch.optim.Optimizer):
         offload: Keep `inner`'s state, and a copy of the parameters in fp32, in host memory.
     """
 
-    _step_supports_amp_scaling = (
-        True  # So `GradScaler` leaves `grad_scale` here, and skips nothing.
-    )
+    # So `GradScaler` leaves `grad_scale` here, and skips nothing.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,

@@ -122,9 +122,7 @@ class Peer:
         self._bell, self._pid = Bell(), os.getpid()
         self._calls: deque[Callable[[], None]] = deque()
         self._changed = threading.Condition()  # Guards all that the parts share with the thread.
-        self._serials = (
-            itertools.count()
-        )  # Of reports, so that no view is taken for a later tracker.
+        self._serials = itertools.count()  # Of reports: no view is taken for a later tracker's.
         self._error: BaseException | None = None
         self._reminder: tuple[float, Callable[[], None]] | None = None
         self._welcomed = self._closed = False

@@ -10,7 +10,8 @@ import msgspec
 from instep.net.group import LinkGroup, Swapper, Transfers
 from instep.net.message import Message
 from instep.net.shared import SharedGroup
-from instep.swarm.averaging import Contribution, Means, Memory, average
+from instep.swarm.averaging import Contribution, Means, average
+from instep.swarm.compression import Memory
 from instep.swarm.control import messages as m
 from instep.swarm.control.node import Adrift
 from instep.swarm.mesh import Mesh

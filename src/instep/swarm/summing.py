@@ -74,7 +74,7 @@ class _Vector:
     """Some terms, end to end."""
 
     def __init__(self, place: Place, senders: list[int], terms: list[Term]) -> None:
-        self._place, self._senders, self._terms = place, senders, terms
+        self._place, self._terms = place, terms
         self._dtype, self._rounding = terms[0].dtype, terms[0].rounding
         # Blocks do not span tensors, whose scales may be far apart.
         unit = _BLOCK if self._rounding in _TYPES else 1

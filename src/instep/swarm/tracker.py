@@ -70,11 +70,12 @@ class ProgressTracker:
         if peer._tracker is not None:
             raise JobError("a peer takes one ProgressTracker, and an Optimizer has its own")
         self._peer, self._view = peer, View()
-        self._report = Report(
-            serial=next(peer._serials), target=target_batch_size, observer=observer, expiry=expiry
-        )
-        self._acknowledged = self._report = msgspec.structs.replace(
-            self._report, optimizing=self._optimizing
+        self._acknowledged = self._report = Report(
+            serial=next(peer._serials),
+            target=target_batch_size,
+            observer=observer,
+            optimizing=self._optimizing,
+            expiry=expiry,
         )
         self._unacknowledged: dict[int, Report] = {}
         self._speed = _Speed()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from instep.compute.layout import sparse_only
+from instep.hosting.rules import most_backlog
 from instep.swarm.averaging import Contribution
 from instep.swarm.control import messages as m
 from instep.swarm.control.logbook import Entry
@@ -20,8 +21,6 @@ from instep.swarm.methods import Changes, Gradients, Method, Mixing
 from instep.swarm.peer import log
 from instep.swarm.settings import Averaging
 from instep.swarm.values import Values, slot_for
-
-_BACKLOG_ELEMENTS, _BACKLOG_ROUNDS = 2**26, (4, 1024)
 
 
 class Trainee:
@@ -45,15 +44,14 @@ class Trainee:
             slot_for(name, parameter, self.method.sends_changes, compressed=True)
             for name, parameter in zip(holdings.names, holdings.parameters, strict=True)
         ] + self._values.slots
-        elements = max(sum(math.prod(slot.shape) for slot in slots), 1)
-        least, most = _BACKLOG_ROUNDS
+        elements = sum(math.prod(slot.shape) for slot in slots)
         own = {"the class": "Optimizer", "target_batch_size": target, "clip_grad_norm": self._clip}
         own |= dataclasses.asdict(averaging) | {"statistics": list(averaging.statistics)}
         return m.Schema(
             slots=slots,
             compression=averaging.compression,
             group_size=averaging.group_size,
-            most_backlog=min(max(_BACKLOG_ELEMENTS // elements, least), most),
+            most_backlog=most_backlog(elements * torch.float32.itemsize),
             settings=own | holdings.describe(),
         )
 
@@ -81,10 +79,8 @@ class Trainee:
 
     @torch.no_grad()
     def apply(self, entry: Entry) -> None:
-        first, count = (
-            next(iter(entry.commit.parts.values()), m.Part(0)),
-            len(self.holdings.masters),
-        )
+        first = next(iter(entry.commit.parts.values()), m.Part(0))
+        count = len(self.holdings.masters)
         with self.holdings.at_rates(first.rates):
             self.method.apply({n: mean for n, mean in entry.means.items() if n < count})
         self._values.replace(entry.means)

@@ -15,14 +15,13 @@ from instep.engines.control.foreman import Foreman
 from instep.errors import InstepError, RunError
 from instep.events import Evaluated, Log, Stepped
 from instep.hosting import news as a
-from instep.hosting.host import BaseHost
-from instep.hosting.ledger import Records
+from instep.hosting.host import BaseHost, another_job
+from instep.hosting.ledger import Chronicle, Records
 from instep.hosting.messages import Fatal, Hello, Retiring, error_of, fatal_of
 from instep.hosting.rules import COMING_SECONDS, HERE
 from instep.hosting.status import RECENT_STEPS, describe, share_of
 from instep.net.message import Message
 from instep.net.peers import Dropped, Peer, Refused, Say
-from instep.plan import difference
 
 
 @dataclass(frozen=True)
@@ -225,7 +224,7 @@ class Host(BaseHost):
 
     def _brief(self, links: list[str]) -> None:
         if links:
-            self._emit(Say(links, m.Chronicle(self.ledger.everything(self._now))))
+            self._emit(Say(links, Chronicle(self.ledger.everything(self._now))))
 
     # Other hosts.
 
@@ -241,7 +240,7 @@ class Host(BaseHost):
                 self._from_crew(self._foreman, link, message)
             case Records(entries) if is_uplink:
                 self.ledger.merge(entries, now)
-            case m.Chronicle(entries) if is_uplink:
+            case Chronicle(entries) if is_uplink:
                 self.uplink, self._was_led = link, True
                 self.ledger.adopt(entries, now)
             case m.Enrol():
@@ -344,9 +343,8 @@ class Host(BaseHost):
 
 
 def _objection(ours: Hello, theirs: m.Enrol) -> str | None:
-    descriptions = ours.facts.description(), theirs.facts.description()
-    if found := difference(*descriptions, words="is {} in the run, and {} here"):
-        return f"it has another job: {found}"
+    if reason := another_job(ours.facts.description(), theirs.facts.description()):
+        return reason
     here, there = ours.profile, theirs.profile
     if (here.gpu is None) != (there.gpu is None):
         return "an engine cannot train on CPUs and GPUs at once"

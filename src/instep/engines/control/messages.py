@@ -5,7 +5,7 @@ rank. After a failure, or to let hosts in or out, all start anew from the last c
 """
 
 from instep.events import Log, Record
-from instep.hosting.ledger import Entry, Records
+from instep.hosting.ledger import Chronicle, Records
 from instep.hosting.messages import Facts, Fatal, Goodbye, Hello, Logs, Profile, Retiring, Stop
 from instep.net.message import Message, Parcel
 from instep.net.peers import Peer
@@ -73,16 +73,12 @@ class Trained(Message, frozen=True):
 
 
 class Enrol(Message, frozen=True, tag="EnrolWithEngine"):
+    """A `Chronicle` is the welcome."""
+
     peer: Peer
     facts: Facts
     profile: Profile
     wants_model: bool
-
-
-class Chronicle(Message, frozen=True):
-    """The first host's records, in place of the follower's own. It is also the welcome."""
-
-    entries: list[Entry]
 
 
 class Offer(Message, frozen=True):

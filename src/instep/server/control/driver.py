@@ -13,14 +13,13 @@ from instep.hosting import verdicts
 from instep.hosting.ledger import Ledger
 from instep.hosting.messages import Profile
 from instep.hosting.news import SERVER, End, Outcome, Save, role_of
+from instep.hosting.rules import MUSTER_SECONDS
 from instep.plan import Progress, Split
 from instep.server.control import messages as m
 from instep.server.control.dealers import MovedBuffers, Shared, Stream, count_batch
 from instep.server.control.fleet import Fleet, Outlet, Script, Server, UpsetError
 from instep.server.control.leases import Lease, Leases
 from instep.server.control.setup import Setup
-
-_RANKS_SECONDS = 120.0  # For all ranks of a cluster launcher to come.
 
 
 class Driver:
@@ -40,7 +39,7 @@ class Driver:
         self._unrecorded: m.Id | None = None  # A step that the servers are still applying.
         self._ending: End | None = None
         self._recorded_at = self._saved_at = self._leases.now = now
-        self._ranks_until = now + _RANKS_SECONDS if patience == 0 else now
+        self._ranks_until = now + MUSTER_SECONDS if patience == 0 else now
         self._can_save, self._save_wanted = True, False
         self._arithmetic: str | None = None
         self._script = self._live()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from instep.events import Evaluated, Stepped
-from instep.hosting.ledger import Entry, Ledger, Records
+from instep.hosting.ledger import Chronicle, Entry, Ledger, Records
 from instep.hosting.news import Save
 from instep.net.peers import Say
 from instep.plan import Progress
@@ -83,4 +83,4 @@ class Followers:
         for link in links:
             self._all[link].briefed = True
         if links:
-            self._emit(Say(links, m.Chronicle(self._ledger.everything(now))))
+            self._emit(Say(links, Chronicle(self._ledger.everything(now))))

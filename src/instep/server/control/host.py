@@ -14,12 +14,13 @@ from instep.errors import InstepError, RunError
 from instep.events import Evaluated, Log, Stepped
 from instep.hosting import news as a
 from instep.hosting.host import BaseHost
-from instep.hosting.ledger import Records
+from instep.hosting.ledger import Chronicle, Records
 from instep.hosting.messages import Facts, Fatal, Retiring, error_of, fatal_of
 from instep.hosting.rules import COMING_SECONDS, HERE
+from instep.net.membership import departure
 from instep.net.message import Message
 from instep.net.peers import Dropped, Peer, Refused, Say
-from instep.plan import Progress, difference
+from instep.plan import Progress
 from instep.server.control import messages as m
 from instep.server.control.driver import Driver
 from instep.server.control.followers import Followers
@@ -207,7 +208,7 @@ class Host(BaseHost):
                     self._to_driver(member, opened, link)
             case Records(entries) if is_uplink:
                 self.ledger.merge(entries, now)
-            case m.Chronicle(entries) if is_uplink:
+            case Chronicle(entries) if is_uplink:
                 self.ledger.adopt(entries, now)
             case m.Enrol():
                 self._enrol(link, message)
@@ -240,16 +241,10 @@ class Host(BaseHost):
     def _enrol(self, link: str, message: m.Enrol) -> None:
         if not self.membership.leading or (self._end and not self._over):
             self._emit(Say([link], Dropped()))
-            return
-        if found := _difference(self._setup.facts, message.facts):
-            self._emit(Say([link], Refused(f"it has another job: {found}")))
-            self._emit(Log("WARNING", f"{message.peer.name} has another job, and was refused"))
-            return
-        self._emit(Log("INFO", f"{message.peer.name} has joined"))
-        self.membership.accept(link, message.peer)
-        self._emit(Say([link], m.Welcome(self.ledger.mark[0])))
-        self._followers.add(link, message, self._now)
-        self._tell_the_end([link])
+        elif self._admit(link, message.peer, *_descriptions(self._setup.facts, message.facts)):
+            self._emit(Say([link], m.Welcome(self.ledger.mark[0])))
+            self._followers.add(link, message, self._now)
+            self._tell_the_end([link])
 
     def _tell_the_end(self, links: list[str]) -> None:
         if self._over is not None:
@@ -294,8 +289,7 @@ class Host(BaseHost):
     def follower_lost(self, link: str, peer: Peer, left: bool) -> None:
         self._followers.remove(link)
         if (driver := self.driver) is not None:
-            how = ("INFO", "has left") if left else ("WARNING", "was lost")
-            self.announce(Log(how[0], f"{peer.name} {how[1]}"))
+            self.announce(departure(peer, left))
             for name in [name for name, (host, _) in driver.members.items() if host == link]:
                 driver.lose(name)
 
@@ -326,13 +320,13 @@ class Host(BaseHost):
         return bool(self.membership.followers) or coming
 
 
-def _difference(ours: Facts, theirs: Facts) -> str | None:
+def _descriptions(ours: Facts, theirs: Facts) -> tuple[dict[str, Any], dict[str, Any]]:
     """A host of trainers builds no optimizer, and no model if that is remote."""
     here, there = ours.description(), theirs.description()
     for key in _SERVERS_OWN:
         if key not in there:
             here.pop(key, None)
-    return difference(here, there, words="is {} in the run, and {} here")
+    return here, there
 
 
 def _gone_for_good(error: RunError) -> RunError:

@@ -18,9 +18,9 @@ from typing import Literal
 import msgspec
 
 from instep.events import Record
-from instep.hosting.ledger import Entry, Records
+from instep.hosting.ledger import Chronicle, Entry, Records
 from instep.hosting.messages import Facts, Fatal, Goodbye, Hello, Logs, Profile, Retiring, Stop
-from instep.net.message import Message, Parcel
+from instep.net.message import Message, Parcel, pieces_of, with_pieces
 from instep.net.peers import Address, Peer
 from instep.plan import Progress
 
@@ -196,15 +196,10 @@ class Relay(Parcel, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, members: list[str], message: ToMember | ToDriver | None) -> "Relay":
-        if not isinstance(message, Parcel):
-            return cls(members=members, message=message, pieces=[])
-        emptied = msgspec.structs.replace(message, pieces=[])
-        return cls(members=members, message=emptied, pieces=message.pieces)
+        return cls(members=members, message=with_pieces(message, []), pieces=pieces_of(message))
 
     def opened(self) -> ToMember | ToDriver | None:
-        if isinstance(self.message, Parcel):
-            return msgspec.structs.replace(self.message, pieces=self.pieces)
-        return self.message
+        return with_pieces(self.message, self.pieces)
 
 
 class Enrol(Message, frozen=True):
@@ -216,12 +211,6 @@ class Enrol(Message, frozen=True):
 
 class Welcome(Message, frozen=True):
     step: int  # That the leader has recorded. A follower with a further checkpoint sends it.
-
-
-class Chronicle(Message, frozen=True):
-    """The leader's records. They replace any that differ."""
-
-    entries: list[Entry]
 
 
 class Saved(Parcel, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ from typing import Any, Protocol, get_args
 import msgspec
 
 from instep.events import Log
-from instep.net.membership import Membership
+from instep.net.membership import Membership, departure
 from instep.net.message import Message
 from instep.net.peers import Closed, Dial, Dropped, HangUp, Heard, Peer, Refused, Say
 from instep.swarm.control import messages as m
@@ -189,8 +189,7 @@ class Node:
             office.missing.pop(peer.name, None)
             office.board.remove(peer.name)
             office.rounds.lose(peer.name)
-            level, how = ("INFO", "has left") if left else ("WARNING", "was lost")
-            self._announce(Log(level, f"{peer.name} {how}"))
+            self._announce(departure(peer, left))
 
     def about(self) -> dict[str, Any]:
         if (office := self._office) is None:

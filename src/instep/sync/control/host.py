@@ -16,9 +16,9 @@ from instep.hosting.host import BaseHost
 from instep.hosting.messages import error_of, fatal_of
 from instep.hosting.news import ON_SIGTERM
 from instep.hosting.rules import HERE
+from instep.net.membership import departure
 from instep.net.message import Message
-from instep.net.peers import Dropped, Peer, Refused, Say
-from instep.plan import difference
+from instep.net.peers import Dropped, Peer, Say
 from instep.sync.control import actions as a
 from instep.sync.control import messages as m
 from instep.sync.control.household import Household
@@ -268,12 +268,7 @@ class Host(BaseHost):
         descriptions = self._setup.facts.description(), message.facts.description()
         if not self.membership.leading:
             self._emit(Say([link], Dropped()))
-        elif found := difference(*descriptions, words="is {} in the run, and {} here"):
-            self._emit(Say([link], Refused(f"it has another job: {found}")))
-            self._emit(Log("WARNING", f"{message.peer.name} has another job, and was refused"))
-        else:
-            self._emit(Log("INFO", f"{message.peer.name} has joined"))
-            self.membership.accept(link, message.peer)
+        elif self._admit(link, message.peer, *descriptions):
             self._emit(Say([link], m.Welcome(self.ledger.mark)))
             self._emit(Say([link], m.Records(self.ledger.since(message.recorded, self._now))))
             if self._parting is not None:
@@ -308,8 +303,7 @@ class Host(BaseHost):
 
     def follower_lost(self, link: str, peer: Peer, left: bool) -> None:
         if self.office is not None:
-            how = ("INFO", "has left") if left else ("WARNING", "was lost")
-            self.announce(Log(how[0], f"{peer.name} {how[1]}"))
+            self.announce(departure(peer, left))
             self._put_off.append(lambda: self._release(link))
 
     def _release(self, link: str) -> None:

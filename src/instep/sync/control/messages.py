@@ -3,8 +3,8 @@
 Work comes in *rounds*. In a round the driver deals micro-batches (`Deal`), hears of each (`Done`),
 has the members exchange their sums (`Reduce`, `Reduced`), and once all hold the total lets them use
 it (`Commit`, `Applied`). Sums that are *posted* in shared memory need no exchange. A step is one
-round, or more for a `BatchLoss`. Each attempt at a round
-has a new number and every membership a new generation; messages about an older one are dropped.
+round, or more for a `BatchLoss`. Each attempt at a round has a new number and every membership a
+new generation; messages about an older one are dropped.
 
 A worker speaks only to its host, which relays to and from the driver. Between two drivers it is
 told to `Detach` and answers with its `Standing`, so nothing meant for one reaches the other.
@@ -26,7 +26,7 @@ from instep.hosting.messages import Logs as Logs
 from instep.hosting.messages import Profile as Profile
 from instep.hosting.messages import Retiring as Retiring
 from instep.hosting.messages import Stop as Stop
-from instep.net.message import Message, Parcel
+from instep.net.message import Message, Parcel, pieces_of, with_pieces
 from instep.net.peers import Peer
 from instep.plan import Plan, Progress, Spec, Split
 from instep.tree import Node
@@ -351,15 +351,10 @@ class Relay(Parcel, frozen=True):
 
     @classmethod
     def of(cls, members: list[str], message: Any) -> "Relay":
-        if not isinstance(message, Parcel):
-            return cls(members, message, pieces=[])
-        bare: Any = msgspec.structs.replace(message, pieces=[])
-        return cls(members, bare, pieces=message.pieces)
+        return cls(members, with_pieces(message, []), pieces=pieces_of(message))
 
     def opened(self) -> Message:
-        if not isinstance(self.message, Parcel):
-            return self.message
-        return msgspec.structs.replace(self.message, pieces=self.pieces)
+        return with_pieces(self.message, self.pieces)
 
 
 class Over(Parcel, frozen=True):

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 from instep.errors import RunError
 from instep.events import Log
-from instep.hosting.rules import HERE
+from instep.hosting.rules import HERE, most_backlog
 from instep.sync.control.actions import Action, Send
 from instep.sync.control.messages import Broken, Profile, Regroup, Transport
 
 _MOST_BREAKS = 5  # Of groups in a row, with no member lost to explain them.
-_BACKLOG_BYTES = 256 * 2**20  # Of totals that a member has yet to apply.
-_BACKLOG_ROUNDS = (4, 1024)
 _FEW, _MOST_READ = 4, 32 * 2**20  # Members, and bytes.
 
 
@@ -30,8 +28,7 @@ class Roster:
     ) -> None:
         self.members: dict[str, Member] = {}  # By rank.
         self._numbers, self._emit = numbers, emit
-        least, most = _BACKLOG_ROUNDS
-        self._most_backlog = min(max(_BACKLOG_BYTES // max(gradient_bytes, 1), least), most)
+        self._most_backlog = most_backlog(gradient_bytes)
         self._breaks, self._gradient_bytes = 0, gradient_bytes
         self._in_one_memory = False
         self._proven = False  # Whether this generation's group is known to have formed.
