@@ -7,9 +7,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: .venv/demo-ready
 	$(BIN)/instep train digits --workers 3
 
+# Three at a time keep two cores busy, since many tests wait for timeouts.
 test: .venv/dev-ready
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 3 --dist loadfile
 
 horovod: .venv/horovod-ready
 	$(BIN)/pytest -q -m horovod

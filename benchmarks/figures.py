@@ -57,7 +57,7 @@ def plot_lines(
         for name, points in lines.items():
             axes.plot(list(points), [*map(statistics.median, points.values())], "o-", label=name)
             axes.fill_between(
-                points, [*map(min, points.values())], [*map(max, points.values())], alpha=0.2
+                [*points], [*map(min, points.values())], [*map(max, points.values())], alpha=0.2
             )
             axes.set_xticks(list(points))
         axes.set(xlabel=across, ylabel=upward, ylim=(0, None))

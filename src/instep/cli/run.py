@@ -15,6 +15,7 @@ import msgspec
 import typer
 
 from instep import api
+from instep.cli.hooks import find_hook
 from instep.engines.settings import DeepSpeed
 from instep.errors import JobError, RunError
 from instep.hosting.options import (
@@ -28,7 +29,6 @@ from instep.hosting.options import (
 from instep.launch.settings import arguments_for, split_settings
 from instep.launch.source import RECIPES, find_source
 from instep.net.ticket import find_ticket
-from instep.report.hook import find_hook
 from instep.server.settings import ParameterServer
 from instep.state.folder import read_run_file
 from instep.swarm import Averaging

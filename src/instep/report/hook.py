@@ -5,21 +5,17 @@ before anything waits for the function, and only then is it known how the run en
 """
 
 import contextlib
-import importlib
 import inspect
-import os
 import sys
 import threading
 import time
-import types
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 import msgspec
 
-from instep.errors import InstepError, JobError, describe
+from instep.errors import JobError, describe
 from instep.events import (
     Evaluated,
     Event,
@@ -40,7 +36,6 @@ _MOST_WAITING = 20_000  # Events, past which the function misses log records, an
 _BEHIND = 30.0  # Seconds that it may lag without a warning.
 _QUIET = 5.0  # Seconds that the end waits for it without saying so.
 _STUCK = 300.0  # Seconds in one call, after which the end waits no longer.
-_MODULE = "__hook__"
 
 
 class Hook:
@@ -138,43 +133,6 @@ class Hook:
                 return
         with contextlib.suppress(OSError):  # After SIGHUP there may be no terminal.
             print(f"warning: {printable(message + details)}", file=sys.stderr, flush=True)
-
-
-def find_hook(text: str) -> Hook:
-    """From `FILE[:NAME]` or `MODULE[:NAME]`."""
-    place, colon, name = text.rpartition(":")
-    if not (colon and name.isidentifier()):
-        place, name = text, "on_event"
-    is_module = not place.endswith(".py") and all(map(str.isidentifier, place.split(".")))
-    if not (os.path.isfile(place) or is_module):
-        raise JobError(f"--on-event: there is no file {place}")
-    try:
-        module = _run(Path(place).absolute()) if os.path.isfile(place) else _import(place)
-    except InstepError:
-        raise
-    except Exception as error:  # noqa: BLE001 - The user's code may raise anything.
-        raise JobError(f"--on-event: cannot load {place}:\n{describe(error)}") from None
-    if not hasattr(module, name):
-        raise JobError(f"--on-event: {place} defines no `{name}`. Name another as {place}:NAME")
-    return Hook(getattr(module, name))
-
-
-def _run(path: Path) -> types.ModuleType:
-    sys.path.append(str(path.parent))  # Last, since workers get this path too.
-    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
-    module.__file__ = str(path)
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    return module
-
-
-def _import(name: str) -> types.ModuleType:
-    sys.path.append(os.getcwd())
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if f"{name}.".startswith(f"{error.name}."):
-            raise JobError(f"--on-event: there is no file or module {name}") from None
-        raise
 
 
 def _check(function: Any) -> None:
