@@ -13,9 +13,12 @@ import quick
 import torch
 from clusters import Lab
 from hypothesis import settings
+from hypothesis.internal.conjecture import providers
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
+# Hypothesis also draws the literals of whichever modules earlier tests happen to have imported.
+providers._get_local_constants = lambda: providers._local_constants
 torch.set_num_threads(1)
 # A shell starts background jobs with SIGINT ignored, and the tested commands would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

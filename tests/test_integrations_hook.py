@@ -17,13 +17,14 @@ from jobs import classify, points, small_job
 
 import instep
 from instep.cli import app
+from instep.cli.hooks import find_hook
 from instep.events import Log, Started, Stepped
 from instep.hosting.entrance import Entrance
 from instep.hosting.ledger import Ledger
 from instep.hosting.options import Options, Storage
 from instep.hosting.outputs import Outputs
 from instep.report import hook as hook_module
-from instep.report.hook import Hook, find_hook
+from instep.report.hook import Hook
 from instep.report.reporter import Reporter
 
 pytestmark = pytest.mark.usefixtures("quick_workers")
