@@ -57,7 +57,8 @@ def test_a_kill_and_a_resume_on_other_workers_change_no_bit(name, replicas, ever
 
     how, out = instep.ShardedOptimizer(replicas=replicas), tmp_path / "run"
     killing = job(6, loss=dying_at(21, tmp_path / "killed"))
-    first = instep.train(killing, workers=3, strategy=how, out=out, checkpoint_every=every)
+    workers = 2 if name == "adafactor" else 3  # Its tensors stay whole, and make two shards.
+    first = instep.train(killing, workers=workers, strategy=how, out=out, checkpoint_every=every)
     log = (out / "log.jsonl").read_text()
     assert "was killed" in log
     assert (f"goes back to step {every or 0}" in log) == (replicas == 0)

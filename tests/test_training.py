@@ -73,6 +73,8 @@ def test_one_digest_for_any_number_of_workers(workers, tmp_path):
     assert {record["workers"] for record in result.history} == {workers}
     busy = {name for r in result.history for name, m in r["members"].items() if m["samples"]}
     assert len(busy) >= min(workers, 2)
+    sent = sum(m["bytes_sent"] for r in result.history for m in r["members"].values())
+    assert sent >= 6 * 4 * 42_803 if workers > 1 else sent == 0  # A laggard's may be left out.
 
 
 def test_a_plain_loop_gives_the_same_model_losses_and_rates(tmp_path, capsys):

@@ -33,6 +33,20 @@ class Swapper(Protocol):
         """May block, so only the thread that uses the group calls it."""
 
 
+class Meter:
+    """Counts the bytes that are sent through a group."""
+
+    def __init__(self, group: Swapper) -> None:
+        self._group, self.sent = group, 0
+
+    def swap(self, sends: Transfers, receives: Transfers) -> None:
+        self.sent += sum(tensor.nbytes for _, tensor in sends)
+        self._group.swap(sends, receives)
+
+    def close(self) -> None:
+        self._group.close()
+
+
 class Rendezvous(dist.Store):  # type: ignore[name-defined,misc]
     """Where a group's members find each other: a store kept by messages on the link.
 

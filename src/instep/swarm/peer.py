@@ -239,8 +239,7 @@ class Peer:
             self._error = error
         self._take_leave(events)
         self._reception.close()
-        if exchanger := self._seat.leave():
-            exchanger.join(self._timeout)
+        self._seat.close(self._timeout)
         network.close()
         with self._changed:
             self._changed.notify_all()

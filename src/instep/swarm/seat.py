@@ -7,7 +7,7 @@ from typing import Protocol
 
 import msgspec
 
-from instep.net.group import LinkGroup, Swapper, Transfers
+from instep.net.group import LinkGroup, Meter, Swapper
 from instep.net.message import Message
 from instep.net.shared import SharedGroup
 from instep.swarm.averaging import Contribution, Means, average
@@ -63,6 +63,7 @@ class Seat:
         self._name, self._mesh, self._tell, self._soon = name, mesh, tell, soon
         self.occupant: Occupant | None = None
         self._exchanger: _Exchanger | None = None
+        self._ending: list[_Exchanger] = []
         self._held: tuple[Means, Memory] | None = None
         self._memory = Memory()
         self._early: dict[tuple[str, int], list[m.Tensors]] = {}
@@ -104,13 +105,18 @@ class Seat:
         """What compression has left out belongs to one state."""
         self._memory = Memory()
 
-    def leave(self) -> threading.Thread | None:
-        """Returns the thread that is left to end."""
+    def leave(self) -> None:
         exchanger, self._exchanger, self._held = self._exchanger, None, None
         if exchanger is not None:
             exchanger.link.close()
             exchanger.orders.put(None)
-        return exchanger
+            self._ending = [thread for thread in self._ending if thread.is_alive()] + [exchanger]
+
+    def close(self, timeout: float) -> None:
+        """Leave, and wait for the threads of all groups that were left."""
+        self.leave()
+        for thread in self._ending:
+            thread.join(timeout)
 
     def _regroup(self, group: m.Regroup, occupant: Occupant) -> None:
         self.leave()
@@ -139,20 +145,6 @@ class Seat:
         self._soon(take)
 
 
-class _Meter:
-    """Counts the bytes that are sent through a group."""
-
-    def __init__(self, group: Swapper) -> None:
-        self._group, self.sent = group, 0
-
-    def swap(self, sends: Transfers, receives: Transfers) -> None:
-        self.sent += sum(tensor.nbytes for _, tensor in sends)
-        self._group.swap(sends, receives)
-
-    def close(self) -> None:
-        self._group.close()
-
-
 class _Exchanger(threading.Thread):
     def __init__(
         self,
@@ -175,7 +167,7 @@ class _Exchanger(threading.Thread):
             if len({card.machine for card in cards}) < len(cards):
                 swapper = SharedGroup(self.link, self._rank, len(cards))
             training = [rank for rank, card in enumerate(cards) if not card.auxiliary]
-            meter = _Meter(swapper)
+            meter = Meter(swapper)
             place = Place(meter, self._rank, self._group.shares, training)
             while order := self.orders.get():
                 self._serve(place, meter, *order)
@@ -183,7 +175,7 @@ class _Exchanger(threading.Thread):
             self._report(self, error, None)
         swapper.close()
 
-    def _serve(self, place: Place, meter: _Meter, round_: int, memory: Memory) -> None:
+    def _serve(self, place: Place, meter: Meter, round_: int, memory: Memory) -> None:
         contribution = self._occupant.contribution(round_)
         part, meter.sent = contribution.part if contribution else None, 0
         held = average(place, self._group.schema, contribution, memory)

@@ -11,7 +11,14 @@ import torch
 from instep.compute.layout import Layout
 from instep.compute.tally import Tally
 from instep.events import sendable
-from instep.net.group import CollectiveGroup, Group, LinkGroup, Rendezvous, Swapper, Transfers
+from instep.net.group import (
+    CollectiveGroup,
+    Group,
+    LinkGroup,
+    Meter,
+    Rendezvous,
+    Swapper,
+)
 from instep.net.message import Message
 from instep.net.shared import SharedGroup
 from instep.sync.control.messages import Broken, Publish, Regroup, Round, Tensors
@@ -36,18 +43,6 @@ class Total:
 _Sums = tuple[Round, list[tuple[Node, int]], dict[Node, Tally]]
 
 
-class _Metered:
-    def __init__(self, group: Swapper) -> None:
-        self._group, self.bytes_sent = group, 0
-
-    def close(self) -> None:
-        self._group.close()
-
-    def swap(self, sends: Transfers, receives: Transfers) -> None:
-        self._group.swap(sends, receives)
-        self.bytes_sent += sum(tensor.nbytes for _, tensor in sends)
-
-
 class Exchanger(threading.Thread):
     """It can be abandoned if it gets stuck. Being apart from the computing thread, it also lets a
     round close while this member is still busy."""
@@ -66,7 +61,7 @@ class Exchanger(threading.Thread):
         self._regroup, self._layout, self._device, self._report = regroup, layout, device, report
         self._shard_sizes = shard_sizes
         self.postings: Postings | None = None  # For the desk, once the group has formed.
-        self._meter: _Metered | None = None
+        self._meter: Meter | None = None
         self._counted = 0
         self._store = Rendezvous(self._publish)
         self._link = LinkGroup(self._post)
@@ -78,7 +73,7 @@ class Exchanger(threading.Thread):
 
     def take_bytes_sent(self) -> int:
         """Since the last call. What is posted counts once, however many read it."""
-        before, self._counted = self._counted, self._meter.bytes_sent if self._meter else 0
+        before, self._counted = self._counted, self._meter.sent if self._meter else 0
         self._counted += self.postings.bytes_written if self.postings else 0
         return self._counted - before
 
@@ -133,7 +128,7 @@ class Exchanger(threading.Thread):
             group = SharedGroup(self._link, self.rank, size)
         if isinstance(group, SharedGroup) and group.spare and self._device.type == "cpu":
             self.postings = Postings(group.spare, self.rank, self._layout, group.rest)
-        self._meter = _Metered(group)
+        self._meter = Meter(group)
         return Seat(self._meter, self.rank, machines, self._layout, self._device)
 
     def _serve(self, seat: Seat | None) -> bool:
