@@ -1,17 +1,23 @@
 """Several replicas in this process, with random deals and real Gloo groups between threads.
 
 It runs the production arithmetic and exchange without the seconds that a process takes to start.
+Three or more overlap as on separate machines: with previews, buckets and drafts.
 """
 
+import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
 import instep
+from instep.compute import buckets
 from instep.compute.batches import Batches
+from instep.compute.drafts import Drafts
 from instep.compute.passes import Passes
+from instep.compute.preview import Preview
 from instep.compute.replica import Replica
 from instep.compute.stopwatch import Stopwatch
 from instep.compute.tally import Tally
@@ -50,7 +56,7 @@ def on_threads(function, size):
 class Inline:
     def __init__(self, job, workers, seed=0, make_group=shared_gloo, machines=None):
         self.job, self.plan, self.random = job, plan_of(job), random.Random(seed)
-        self.batches = Batches(job, self.plan)
+        self.batches, self.overlaps = Batches(job, self.plan), workers > 2
         self.groups = form_groups(workers, make_group) if workers > 1 else None
         self.members = [self.new_member() for _ in range(workers)]
         self.records, self.machines = [], machines or [0] * workers
@@ -60,9 +66,10 @@ class Inline:
             return self.batches.unpack(self.batches.make(spec), CPU)
 
         replica = Replica(self.job, CPU)
-        return SimpleNamespace(
-            replica=replica, passes=Passes(replica, self.plan, load, Stopwatch(CPU))
-        )
+        passes, whole = Passes(replica, self.plan, load, Stopwatch(CPU)), replica.layout.dense
+        with mock.patch.multiple(buckets, _SMALLEST=1, _MOST=3):
+            parts = whole.split() if self.overlaps else [whole]
+        return SimpleNamespace(replica=replica, passes=passes, drafts=Drafts(replica), parts=parts)
 
     def step(self, chained):
         step = self.members[0].replica.step + 1
@@ -80,33 +87,47 @@ class Inline:
         for member in self.members:
             member.passes.forget()
         samples = len(self.plan.batch("train", step))
-        records = [m.replica.update(t, samples) for m, t in zip(self.members, totals, strict=True)]
+        records = [
+            (m.drafts if self.overlaps else m.replica).update(total, samples)
+            for m, total in zip(self.members, totals, strict=True)
+        ]
         self.records.append(records[0])
 
     def round(self, step, compute, chained):
         """Micro-batches go to random members in random order, and some are done twice."""
         size, ranks = self.plan.micro_batches("train", step), range(len(self.members))
         forests, held = [Forest(size, Tally.absorb) for _ in ranks], {r: set() for r in ranks}
+        gradients = compute in (Passes.gradient, Passes.backpropagate)
         for number in self.random.sample(range(size), size):
             for rank in {self.random.choice(ranks) for _ in range(self.random.choice([1, 1, 2]))}:
-                tally = compute(self.members[rank].passes, Spec("train", step, number), chained)
-                forests[rank].add(Node(number, number + 1), tally)
+                member, leaf = self.members[rank], Node(number, number + 1)
+                run = functools.partial(
+                    compute, member.passes, Spec("train", step, number), chained
+                )
+                if gradients and self.overlaps:
+                    preview = Preview(member.replica.layout, CPU, forests[rank].siblings(leaf))
+                    preview.settle(tally := run(preview))
+                else:
+                    tally = run()
+                forests[rank].add(leaf, tally)
                 held[rank].add(number)
         if self.groups is None:
             return [forests[0].root()]
-        return self.reduce(
-            cover(size, held), forests, compute in (Passes.gradient, Passes.backpropagate)
-        )
+        return self.reduce(cover(size, held), forests, gradients)
 
     def reduce(self, nodes, forests, gradients):
-        def own_part(rank):
-            layout = self.members[rank].replica.layout
-            mine = {node: forests[rank].values[node] for node, r in nodes if r == rank}
-            return exchange(
-                Seat(self.groups[rank], rank, self.machines, layout, CPU), nodes, mine, gradients
-            )
+        arrivals = []
 
-        return on_threads(own_part, len(forests))
+        def own_part(rank):
+            member, seat = self.members[rank], Seat(self.groups[rank], rank, self.machines, CPU)
+            mine = {node: forests[rank].values[node] for node, r in nodes if r == rank}
+            arrived = lambda sums: arrivals.append((member, sums))  # noqa: E731
+            return exchange(seat, nodes, mine, member.parts * gradients, arrived)
+
+        totals = on_threads(own_part, len(forests))
+        for member, sums in arrivals if gradients else ():
+            member.drafts.make(sums)
+        return totals
 
     def run(self, chained=False, replace_after=None):
         for step in range(1, self.plan.steps + 1):

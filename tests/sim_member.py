@@ -51,6 +51,7 @@ class Member:
     def enter(self, round_):
         self.round, self.queue, self.running, self.total = round_, [], None, None
         self.posts, self.telling, self.untold, self.began = False, False, [], self.world.now
+        self.reducing = False  # Once its last micro-batch is done.
         self.forest = round_ and Forest(round_.size(self.world.plan), pair)
 
     def send(self, message):
@@ -85,10 +86,11 @@ class Member:
                 self.telling = message.round == self.round
                 self.tell()
             case m.Regroup():
-                self.group, self.total, self.read = message, None, 0
+                self.group, self.total, self.read, self.reducing = message, None, 0, False
             case m.Reduce():
-                self.nodes = message.nodes or self.nodes
-                self.world.exchange(self, message.round, self.forest)
+                self.nodes, self.reducing = message.nodes or self.nodes, True
+                self.world.early += bool(self.queue) or self.running is not None
+                self.reduce()
             case m.Handover() if self.group.members.index(self.name) in message.sources:
                 if self.orders:
                     self.orders.append([message, self.group])
@@ -118,6 +120,12 @@ class Member:
             case m.Ping():
                 self.send(m.Pong())
         self.work()
+
+    def reduce(self):
+        rank = self.group.members.index(self.name)
+        if all(node in self.forest.values for node, holder in self.nodes if holder == rank):
+            self.reducing = False
+            self.world.exchange(self, self.round, self.forest)
 
     def tell(self):
         if self.round and (self.untold or self.telling):
@@ -211,8 +219,10 @@ class Member:
             self.forest.add(Node(number, number + 1), (self.state, number))
             self.running, self.began = None, self.world.now
             self.untold.append(m.Done(round_, number, seconds, posted=self.post()))
-            if self.telling or not self.queue:
+            if self.telling or len(self.queue) <= (self.group.overlaps and round_.ends_step):
                 self.tell()
+            if self.reducing:
+                self.reduce()
         else:
             self.send(m.Done(round_, number, seconds, kept=False))
         self.busy, self.running = False, None

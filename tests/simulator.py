@@ -114,6 +114,7 @@ class World(Network):
         for each worker of the first host."""
         super().__init__(seed, changes.pop("timeout", 5.0))
         self.saving, self.computed, self.downloads, self.forgotten = saving, 0, 0, 0
+        self.early = 0  # Times that a member was told to reduce before its work was done.
         self.one_machine, self.boards = changes.pop("one_machine", False), {}
         self.replicas = changes.pop("replicas", None)
         if self.replicas is not None:
@@ -166,7 +167,7 @@ class World(Network):
             order = offers[0][0]
             total = order, [offers[rank][1][shard] for shard, rank in enumerate(order.sources)]
         else:
-            values = [(node, offers[rank].values[node]) for node, rank in member.nodes]
+            values = [(node, offers[rank].values.get(node)) for node, rank in member.nodes]
             total = fold(member.nodes[-1][0].stop, values, pair)
         del self._exchanges[id(group), round_]
 

@@ -7,6 +7,13 @@ from jobs import points, small_job
 from plain import assert_same_state, plain_loop
 from torch import nn
 
+from instep.compute import streams
+
+
+@pytest.fixture(autouse=True, params=["as on a CPU", "as on a GPU"])
+def way_of_reading(request, monkeypatch):
+    monkeypatch.setattr(streams, "is_remote", lambda tensor: "GPU" in request.param)
+
 
 def job_with(layer, **changes):
     def model():

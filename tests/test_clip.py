@@ -344,4 +344,4 @@ except instep.JobError as error:
     print(error)
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
-    assert output.startswith('CLIP needs transformers: run `pip install ".[clip]"`')
+    assert output.startswith("CLIP needs transformers: ") and 'pip install ".[clip]"' in output

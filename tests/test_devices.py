@@ -2,10 +2,13 @@
 
 import pytest
 import torch
-from jobs import classify, noisy_job
+from inline import train_exactly
+from jobs import classify, noisy_job, small_job
+from plain import assert_same_state, plain_loop
 from torch import nn
 
 import instep
+from instep.compute import streams
 from instep.compute.batches import Batches
 from instep.compute.passes import Passes
 from instep.compute.replica import Replica
@@ -17,7 +20,8 @@ needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a 
 
 
 def with_a_metric(model, batch):
-    return instep.Loss(classify(model, batch), metrics={"largest": batch[0].max(), "one": 1})
+    weight = None if batch[1].is_meta else (batch[1] >= 0).sum()
+    return instep.Loss(classify(model, batch), weight, {"largest": batch[0].max(), "one": 1})
 
 
 def sum_on(device, load=None, before=lambda: None, **changes):
@@ -43,11 +47,47 @@ def test_passes_and_their_sum_need_no_number_of_the_device():
     assert total.buffers.norms.shape == (3, 400)
 
 
+def counted(model, batch):
+    """Some micro-batches have no weight, and a mean that is NaN."""
+    kept = batch[0][:, 0] > 0.3
+    losses = nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
+    return instep.Loss((losses * kept).sum() / kept.sum(), weight=kept.sum())
+
+
+def with_a_buffer():
+    model = small_job().model()
+    model.register_buffer("positions", torch.arange(4))
+    return model
+
+
+def test_weights_and_buffers_are_read_only_once_backward_is_launched(monkeypatch):
+    def reading(tensor, plain=streams.reading):
+        read = plain(tensor)
+        return lambda: events.append("read") or read()
+
+    def loss(model, batch):
+        returned = counted(model, batch)
+        events.append("forward")
+        returned.mean.register_hook(lambda _: events.append("backward"))
+        return returned
+
+    job = small_job(model=with_a_buffer, loss=counted)
+    usual, events = train_exactly(job), []
+    monkeypatch.setattr(streams, "is_remote", lambda tensor: True)
+    monkeypatch.setattr(streams, "reading", reading)
+    late = train_exactly(small_job(model=with_a_buffer, loss=loss))
+    assert events and events == ["forward", "backward", "read", "read"] * (len(events) // 4)
+    assert (late.digest, late.history) == (usual.digest, usual.history)
+    assert_same_state(late.model, plain_loop(job).model)
+
+
 @pytest.mark.gpu
 @needs_a_gpu
 def test_a_gpu_is_not_waited_for_and_gives_the_cpus_numbers():
     def model():
-        return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+        model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+        model.register_buffer("positions", torch.arange(4))
+        return model
 
     try:
         strict = {"before": lambda: torch.cuda.set_sync_debug_mode("error")}

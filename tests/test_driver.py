@@ -127,6 +127,32 @@ def test_a_healthy_run_computes_nothing_twice():
     assert World([0.02] * 3, micro_batches=10, steps=20).run().computed == 200
 
 
+def hosts_apart(costs, **changes):
+    world = World(costs[:1], micro_batches=8, steps=200, **changes)
+    other = world.join(costs[1:])
+    return world, other
+
+
+def test_between_machines_the_exchange_begins_during_the_last_micro_batches():
+    world, _ = hosts_apart([0.02] * 2)
+    assert world.run().computed == 1600
+    assert world.early >= 2 * 195 and shares(world.steps[-1]) == [4, 4]
+    assert World([0.02] * 2, micro_batches=8, steps=20).run().early == 0
+
+
+def test_an_exchange_that_began_too_soon_is_given_up_and_the_next_ones_wait():
+    done = []
+
+    def stuck_in_its_last(now):
+        done.extend([now] * (len(world.steps) >= 50))
+        return 1 if len(done) == 7 else 0.02
+
+    world, _ = hosts_apart([0.02, stuck_in_its_last])
+    assert world.run().end.outcome.step == 200
+    assert max(record["seconds"] for record in world.steps) < 0.5
+    assert 2 * 120 < world.early < 2 * 140
+
+
 def test_a_kill_costs_only_the_dead_members_micro_batches_of_that_step():
     world = World([0.1, 0.1], micro_batches=8, steps=3)
     world.later(0.65, None, lambda: world.first.kill_worker("w1"))  # It is in its third of step 2.

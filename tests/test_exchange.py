@@ -13,7 +13,7 @@ from jobs import small_job
 from plain import assert_same_state, plain_loop
 from torch import nn
 
-from instep.compute.layout import Layout
+from instep.compute.buckets import Bucket
 from instep.compute.tally import Tally
 from instep.net import shared
 from instep.net.group import CollectiveGroup, Group, LinkGroup
@@ -81,7 +81,7 @@ def test_machines_with_several_members_give_the_same_bits(alone, machines):
 
 def test_a_machine_sends_as_much_as_one_member_would():
     machines, crossed = [0, 0, 0, 0, 1, 1, 1, 1], []
-    layout = Layout(model := nn.Linear(2**19, 1, bias=False), model.parameters())
+    bucket = Bucket({0: torch.ones(1, 2**19)})
     runs = pack(dict.fromkeys(range(8), 2), machines.__getitem__)
     nodes, groups = cover(16, runs), form_groups(8, Group)
 
@@ -91,11 +91,11 @@ def test_a_machine_sends_as_much_as_one_member_would():
             groups[rank].swap(sends, receives)
 
         mine = {node: Tally({0: torch.ones(1, 2**19)}) for node, r in nodes if r == rank}
-        seat = Seat(SimpleNamespace(swap=swap), rank, machines, layout, CPU)
-        return exchange(seat, nodes, mine, gradients=True).dense[0].unique().tolist()
+        seat = Seat(SimpleNamespace(swap=swap), rank, machines, CPU)
+        return exchange(seat, nodes, mine, [bucket]).dense[0].unique().tolist()
 
     assert on_threads(reduce, 8) == [[8.0]] * 8
-    assert layout.nbytes <= sum(crossed) < 1.01 * layout.nbytes
+    assert bucket.nbytes <= sum(crossed) < 1.01 * bucket.nbytes
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 2)), min_size=1, max_size=9))
@@ -114,7 +114,7 @@ def test_a_deal_sums_to_at_most_a_node_for_each_bit_of_a_share(members):
 def test_posted_sums_give_the_same_bits_and_wait_for_their_readers(alone):
     inline = Inline(job(), 3)
     postings = [
-        Postings(group.spare, rank, member.replica.layout, group.rest)
+        Postings(group.spare, rank, member.replica.layout.dense, group.rest)
         for rank, (group, member) in enumerate(zip(inline.groups, inline.members, strict=True))
     ]
 

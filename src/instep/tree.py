@@ -28,13 +28,23 @@ class Forest(Generic[T]):
         self._size, self._combine = size, combine
         self.values: dict[Node, T] = {}
 
-    def add(self, node: Node, value: T) -> None:
+    def add(self, node: Node, value: T) -> T:
+        """Returns the value of the node that it has become part of."""
         while (sibling := self._sibling(node)) in self.values:
             other = self.values.pop(sibling)
             left, right = (node, sibling) if node < sibling else (sibling, node)
             value = self._combine(value, other) if node < sibling else self._combine(other, value)
             node = Node(left.start, right.stop)
         self.values[node] = value
+        return value
+
+    def siblings(self, node: Node) -> list[T]:
+        """The values that `add` would combine this node's with, in that order."""
+        values = []
+        while (sibling := self._sibling(node)) in self.values:
+            values.append(self.values[sibling])
+            node = Node(min(node.start, sibling.start), max(node.stop, sibling.stop))
+        return values
 
     def holds(self, number: int) -> bool:
         return any(node.start <= number < node.stop for node in self.values)

@@ -3,7 +3,6 @@
 The bytes never leave the worker's own process family, so pickle may carry any object.
 """
 
-import functools
 import io
 import pickle
 from typing import Any
@@ -17,6 +16,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 from instep.compute.buffers import raw_bytes
 from instep.compute.collators import take_seeds
 from instep.compute.seeding import seed_generators
+from instep.compute.streams import sent
 from instep.errors import describe
 from instep.job import Job
 from instep.plan import Plan, Spec
@@ -83,7 +83,7 @@ class Batches:
         tensors, rows = table
         indices = torch.tensor(self.plan.indices(spec))
         indices = indices if rows is None else rows[indices]
-        return [_sent(t.index_select(0, indices).contiguous(), device) for t in tensors]
+        return [sent(t.index_select(0, indices).contiguous(), device) for t in tensors]
 
     def unpack(self, packed: bytes, device: torch.device) -> Any:
         """A fresh copy of the batch, with every tensor in it on `device`."""
@@ -133,26 +133,8 @@ class _Unpacker(pickle.Unpickler):
             # Copied, not viewed: a matrix product's last bits can depend on its input's alignment.
             tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
             _memory(tensor)[:] = self._view[offset : offset + tensor.nbytes]
-            self._tensors[number] = _sent(tensor, self._device).requires_grad_(requires_grad)
+            self._tensors[number] = sent(tensor, self._device).requires_grad_(requires_grad)
         return self._tensors[number]
-
-
-def _sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory and on a stream of its own, a copy to a GPU holds up neither the host nor
-    the kernels before it, and runs beside those."""
-    if device.type == "cpu":
-        return tensor
-    computing, copying = torch.cuda.current_stream(device), _side_stream(device)
-    with torch.cuda.stream(copying):
-        moved = tensor.pin_memory().to(device, non_blocking=True)
-    computing.wait_stream(copying)
-    moved.record_stream(computing)  # Or the next copy could get its memory while kernels read it.
-    return moved
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def _table_of(data: Any) -> tuple[tuple[Tensor, ...], Tensor | None] | None:

@@ -6,9 +6,8 @@ of a large tensor one after another, they compute the same bits from main memory
 
 import torch
 from torch import Tensor, optim
-from torch.optim import optimizer as base
 
-from instep.compute.optimizers import copied, has_elements, is_elementwise, is_hooked, standing_in
+from instep.compute.optimizers import copied, has_elements, is_plain, standing_in
 
 BLOCK = 2**19  # Elements. A tensor of fewer than four fits the cache as it is.
 
@@ -37,12 +36,7 @@ def step_in_blocks(optimizer: optim.Optimizer) -> None:
 
 def _large(optimizer: optim.Optimizer) -> list[Tensor]:
     """Those that gain by it. Threads would split a block elsewhere than the whole."""
-    hooked = (
-        is_hooked(optimizer)
-        or base._global_optimizer_pre_hooks
-        or base._global_optimizer_post_hooks
-    )
-    if hooked or not is_elementwise(optimizer) or torch.get_num_threads() > 1:
+    if not is_plain(optimizer) or torch.get_num_threads() > 1:
         return []
     return [
         p
@@ -53,11 +47,11 @@ def _large(optimizer: optim.Optimizer) -> list[Tensor]:
         and p.is_cpu
         and p.grad is not None
         and (state := optimizer.state.get(p))
-        and all(map(_is_plain, (p, p.grad, *state.values())))
+        and all(map(_is_flat, (p, p.grad, *state.values())))
     ]
 
 
-def _is_plain(value: object) -> bool:
+def _is_flat(value: object) -> bool:
     return not isinstance(value, Tensor) or (not value.is_sparse and value.is_contiguous())
 
 

@@ -12,16 +12,20 @@ the buffers are put back, and the changes are combined in micro-batch order like
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 
+from instep.compute import streams
 from instep.compute.norms import Norms, name_of
 
 Values = dict[str, Tensor | None]  # By buffer name. A registered buffer may be None.
 Merge = Callable[[str, Tensor, list[Tensor]], Tensor]
+
+_COPIED_BLINDLY = 2**24  # Bytes. A GPU's buffer up to this size is sooner copied than asked about.
 
 
 @dataclass
@@ -70,13 +74,42 @@ class Buffers:
             return False
         return all(name.rpartition(".")[0] in self._modules for name in names)
 
-    def moved(self, also: Values) -> Values:
+    def moved(self, also: Values, but: Container[str] = ()) -> Values:
         """Copies of the buffers that differ from the step's or are in `also`, but BatchNorm's."""
         return {
             name: _copy(tensor)
             for name, tensor in self._all()
             if name not in self._norms.names
+            and name not in but
             and (name in also or not same(tensor, self._start.get(name)))
+        }
+
+    def look(self) -> Callable[[], Values]:
+        """What has `moved` by now, to be asked for once a GPU has been given more work."""
+        pairs = self._remote()
+        moved = self.moved({}, but=pairs)
+        if not pairs:
+            return lambda: moved
+        copies = {name: tensor.clone() for name, (tensor, _) in pairs.items()}
+        differ = [(raw_bytes(now) != raw_bytes(start)).any() for now, start in pairs.values()]
+        read = streams.reading(torch.stack([flag.to(differ[0].device) for flag in differ]))
+        return lambda: moved | dict(compress(copies.items(), read().tolist()))
+
+    def _remote(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """A GPU's small buffers that are still in their places, each with the step's value."""
+        return {
+            name: (tensor.data, start)
+            for name, tensor in self._all()
+            if tensor is not None
+            and streams.is_remote(tensor)
+            and name not in self._norms.names
+            and tensor is self._homes.get(name)
+            and (start := self._start[name]) is not None
+            and _fits(tensor, start)
+            and tensor.layout == torch.strided
+            and tensor.is_contiguous()
+            and tensor.nbytes <= _COPIED_BLINDLY
+            and not tensor.requires_grad
         }
 
     def change(self, moved: Values) -> Change:
@@ -104,7 +137,11 @@ class Buffers:
 
     def put_back(self) -> None:
         """Return to the step's values."""
-        self.write({name: self._start.get(name) for name in [*self._norms.names, *self.moved({})]})
+        pairs = self._remote()
+        for data, start in pairs.values():
+            data.copy_(start)  # Not through the buffer, which a kept graph may have saved.
+        names = [*self._norms.names, *self.moved({}, but=pairs)]
+        self.write({name: self._start.get(name) for name in names})
 
     def play(self, change: Change) -> None:
         """Move from the step's values by `change`."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.optim import optimizer as base
 
 State = dict[str, Any]  # Of one parameter.
 
@@ -31,6 +32,18 @@ def is_hooked(optimizer: optim.Optimizer) -> bool:
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
     """Then pieces that are cut at multiples of `GRAIN` get the whole's bits."""
     return type(optimizer) in _ELEMENTWISE
+
+
+def is_plain(optimizer: optim.Optimizer) -> bool:
+    """Elementwise, and with no code of the job's around its `step`. A scheduler's is harmless."""
+    wrapper = vars(optimizer).get("step")
+    wrapped = wrapper is not None and not (
+        getattr(wrapper, "__code__", None) is not None
+        and wrapper.__code__.co_filename == optim.lr_scheduler.__file__
+        and wrapper.__wrapped__ is type(optimizer).step
+    )
+    watched = base._global_optimizer_pre_hooks or base._global_optimizer_post_hooks
+    return is_elementwise(optimizer) and not (wrapped or watched or is_hooked(optimizer))
 
 
 def is_of_bitsandbytes(optimizer: Any) -> bool:

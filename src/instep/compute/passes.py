@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from instep.compute.buffers import Buffers, Change, Values
 from instep.compute.graphs import Graphs
 from instep.compute.layout import Layout
+from instep.compute.preview import Preview
 from instep.compute.returns import (
     concatenate,
     read_loss,
@@ -20,7 +21,7 @@ from instep.compute.returns import (
     read_rows,
     tally_of,
     tensors_of,
-    weigh,
+    weigh_soon,
     with_tensors,
 )
 from instep.compute.seeding import seed_generators
@@ -70,13 +71,13 @@ class Passes:
         self._moves = Change()  # and what making them did to the buffers.
         self._slopes: list[Tensor | None] | None = None
 
-    def gradient(self, spec: Spec, chained: bool) -> Tally:
+    def gradient(self, spec: Spec, chained: bool, preview: Preview | None = None) -> Tally:
         """Forward and backward, for a loss that is a mean over samples."""
         assert not isinstance(self._job.loss, BatchLoss)
         with self._undone():
             returned, moved = self._forward_in_turn(self._job.loss, spec, chained)
-            tally = self._differentiate(returned, spec)
-            tally.buffers = self._replica.buffers.change(moved)
+            tally = self._differentiate(returned, spec, preview)
+            tally.buffers = self._replica.buffers.change(moved())
         return tally
 
     def embed(self, spec: Spec, chained: bool) -> Tally:
@@ -84,9 +85,11 @@ class Passes:
         with self._undone(), self._graphs.weighing() as scale:
             returned, moved = self._forward_in_turn(self._batch_loss.embed, spec, chained)
             rows = tensors_of(read_rows("embed", returned, self._plan.size(spec)))
-            if not moved:  # Putting a buffer back would change what the graph has saved.
+            if not (
+                values := moved()
+            ):  # Putting a buffer back would change what the graph has saved.
                 self._graphs.offer(spec, rows, scale)
-            change = self._replica.buffers.change(moved)
+            change = self._replica.buffers.change(values)
             return Tally(rows=[_detached(rows, self._replica.device)], buffers=change)
 
     def gathered(self, embedded: Tally) -> None:
@@ -106,14 +109,14 @@ class Passes:
         self._batch += tensors_of(concatenate(total.rows))
         total.rows = []
 
-    def backpropagate(self, spec: Spec, chained: bool) -> Tally:
+    def backpropagate(self, spec: Spec, chained: bool, preview: Preview | None = None) -> Tally:
         """A `BatchLoss`'s second pass: the same rows with a graph, and the loss's slope on them.
 
         What belongs to the loss alone, such as a temperature's gradient, counts once by riding on
         micro-batch 0. The buffers moved in the first pass, so here they do not.
         """
         if self._batch_loss.stages is not None:
-            return self._backpropagate_share(spec, chained)
+            return self._backpropagate_share(spec, chained, preview)
         tally = Tally()
         if self._slopes is None or spec.number == 0:
             whole = self._differentiate_batch(spec)
@@ -125,22 +128,22 @@ class Passes:
                 for tensor, slope in zip(self._with_graph(spec, chained), self._slopes, strict=True)
                 if slope is not None and tensor.requires_grad
             ]
-            with self._timed("backward"):
+            with self._collecting(tally, preview):
                 torch.autograd.backward([p[0] for p in pairs], [p[1] for p in pairs])
-                return tally.absorb(self._replica.layout.collect(1))
+        return tally
 
     def forget(self) -> None:
         """The weights are about to change."""
         self._graphs.forget()
         self._batch, self._slopes = (), None
 
-    def _backpropagate_share(self, spec: Spec, chained: bool) -> Tally:
+    def _backpropagate_share(self, spec: Spec, chained: bool, preview: Preview | None) -> Tally:
         with self._undone():
             rows = self._with_graph(spec, chained)
             self._seed("loss", spec)
             with self._timed("forward"), self._autocast():
                 returned = self._batch_loss.loss(self._model, rows, self._batch, self._own(spec))
-            tally = self._differentiate(returned, spec)
+            tally = self._differentiate(returned, spec, preview)
         if spec.number == 0:
             tally.buffers = self._moves
         return tally
@@ -151,18 +154,28 @@ class Passes:
         returned, _ = self._forward_in_turn(self._batch_loss.embed, spec, chained)
         return tensors_of(read_rows("embed", returned, self._plan.size(spec)))
 
-    def _differentiate(self, returned: Any, spec: Spec) -> Tally:
+    def _differentiate(self, returned: Any, spec: Spec, preview: Preview | None) -> Tally:
         samples = self._plan.size(spec)
-        mean, weight = weigh(returned, samples)
-        if not weight:
+        mean, weight = weigh_soon(returned, samples)
+        if mean is None:
             return Tally()
-        with self._timed("backward"):
+        gradients = Tally()
+        with self._collecting(gradients, preview, lambda: weight() / samples):
             # The step's total weight is not known yet. Scaling by the share of samples
             # keeps fp16 gradients in a plain loop's range; the rest is applied in fp32.
             share = samples / len(self._plan.batch("train", spec.step))
             differentiate(mean, share * self._replica.loss_scale)
-            gradients = self._replica.layout.collect(weight / samples)
-        return tally_of(returned, weight).absorb(gradients)
+        return tally_of(returned, weight()).absorb(gradients) if weight() else Tally()
+
+    @contextmanager
+    def _collecting(
+        self, tally: Tally, preview: Preview | None, factor: Callable[[], float] = lambda: 1
+    ) -> Iterator[None]:
+        """Around a backward pass, whose gradients are added to `tally`, times `factor`."""
+        with self._timed("backward"):
+            with preview.watching(factor, tally) if preview else nullcontext():
+                yield
+            tally.absorb(self._replica.layout.collect(factor()))
 
     def _own(self, spec: Spec) -> slice:
         start = spec.number * self._plan.micro_batch_size
@@ -238,20 +251,19 @@ class Passes:
                 returned = self._batch_loss.loss(self._model, *(t.clone() for t in leaves))
             mean, tally = read_loss(returned, len(rows[0]))
             if tally.weight:
-                with self._timed("backward"):
+                with self._collecting(tally, None):
                     differentiate(mean, self._replica.loss_scale)
-                    tally.absorb(self._replica.layout.collect(1))
             tally.buffers = self._replica.buffers.outcome()
         self._slopes = [leaf.grad for leaf in leaves]
         return tally
 
     def _forward_in_turn(
         self, function: Callable[[Any, Any], Any], spec: Spec, chained: bool
-    ) -> tuple[Any, Values]:
+    ) -> tuple[Any, Callable[[], Values]]:
         """The forward pass, from the buffers that a plain loop has here; and those that moved."""
         buffers, chain = self._replica.buffers, self._chain
         if not chained:
-            return self._forward(function, spec), buffers.moved({})
+            return self._forward(function, spec), buffers.look()
         if chain.step != spec.step or chain.number > spec.number:
             chain = self._chain = _Chain(spec.step, 0, {})
         while True:
@@ -259,7 +271,7 @@ class Passes:
             returned = self._forward(function, spec._replace(number=chain.number))
             chain.number, chain.values = chain.number + 1, buffers.moved(chain.values)
             if chain.number > spec.number:
-                return returned, chain.values
+                return returned, chain.values.copy
             del returned
             buffers.put_back()
 

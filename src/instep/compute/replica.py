@@ -106,11 +106,19 @@ class Replica:
         whole = isinstance(self.job.loss, BatchLoss) and self.job.loss.stages is None
         return (1.0 if whole else total.weight / samples) * loss_scale
 
-    def descend(self, total: Tally, gradients: dict[int, Tensor], norm: float) -> Record:
-        """`norm` is that of the whole model's gradient, of which this replica may have a shard."""
+    def descend(
+        self,
+        total: Tally,
+        gradients: dict[int, Tensor],
+        norm: float,
+        first: Callable[[], None] = lambda: None,
+    ) -> Record:
+        """`norm` is that of the whole model's gradient, of which these may be a part. `first` is
+        called unless the step is skipped."""
 
         def apply(wanted: bool) -> float:
             if wanted and math.isfinite(norm):
+                first()
                 self.clip(gradients.values(), norm)
                 self.step_optimizer(gradients)
             return norm
@@ -150,9 +158,13 @@ class Replica:
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             self.scheduler.step()
 
-    def clip(self, gradients: Iterable[Tensor], norm: float) -> None:
+    def shrinking(self, norm: float) -> float:
+        """The factor by which a gradient of this norm is clipped."""
         limit = self.job.clip_grad_norm
-        if limit is not None and (shrink := limit / (norm + 1e-6)) < 1:
+        return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
+
+    def clip(self, gradients: Iterable[Tensor], norm: float) -> None:
+        if (shrink := self.shrinking(norm)) < 1:
             for gradient in gradients:
                 _elements(gradient).mul_(shrink)
 

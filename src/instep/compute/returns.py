@@ -1,12 +1,14 @@
 """Checks on what a job's functions return, so that a mistake is named where it is made."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from instep.compute import streams
 from instep.compute.tally import Number, Rows, Tally
 from instep.errors import JobError
 from instep.job import Loss
@@ -26,6 +28,18 @@ def weigh(returned: Any, samples: int) -> tuple[Tensor, float]:
             f"the loss must be a scalar, but has shape {tuple(loss.mean.shape)}: take its mean"
         )
     return loss.mean, float(weight)
+
+
+def weigh_soon(returned: Any, samples: int) -> tuple[Tensor | None, Callable[[], float]]:
+    """As `weigh`, but backward can be launched while a weight is on its way from a GPU. There is
+    no tensor if the weight is known to be 0."""
+    mean, unread = (returned.mean, returned.weight) if isinstance(returned, Loss) else (None, None)
+    usual = isinstance(mean, Tensor) and mean.requires_grad and mean.numel() == 1
+    if usual and isinstance(unread, Tensor) and streams.is_remote(unread):
+        read = streams.reading(unread)
+        return mean, functools.cache(lambda: weigh(Loss(returned.mean, read()), samples)[1])
+    mean, weight = weigh(returned, samples)
+    return mean if weight else None, lambda: weight
 
 
 def tally_of(returned: Any, weight: float) -> Tally:

@@ -16,7 +16,7 @@ Number = float | Tensor  # On a GPU it stays there, in float64, so that adding n
 class Tally:
     """Gradients are keyed by parameter number. A parameter that was not used has no entry."""
 
-    dense: dict[int, Tensor] = field(default_factory=dict)  # These have a place in the `Layout`.
+    dense: dict[int, Tensor] = field(default_factory=dict)  # These have a place in a `Bucket`.
     loose: dict[int, Tensor] = field(default_factory=dict)  # The rest: sparse, as a rule.
     weight: float = 0.0
     loss: Number = 0.0  # Times the weight.

@@ -11,7 +11,7 @@ import horovod.torch as hvd
 import torch
 from torch import Tensor
 
-from instep.compute.layout import summing_dtype
+from instep.compute.buckets import summing_dtype
 from instep.compute.replica import Replica
 from instep.engines.engine import Forward, Share
 from instep.engines.replicated import Replicated

@@ -64,7 +64,7 @@ class Loaded(NamedTuple):
         facts = msgspec.structs.replace(
             facts,
             identity=identity,
-            gradient_bytes=replica.layout.nbytes,
+            gradient_bytes=replica.layout.dense.nbytes,
             schedule=replica.schedule,
         )
         return replica, m.Hello(

@@ -175,7 +175,7 @@ class _Keeper:
 
 def _connect(address: str) -> None:
     if importlib.util.find_spec("ray") is None:
-        raise JobError('--ray needs Ray: run `pip install ".[ray]"` in your copy of instep')
+        raise JobError('--ray needs Ray: install instep with it, as in `pip install ".[ray]"`')
     if address != "auto":
         _knock(address)
     import ray

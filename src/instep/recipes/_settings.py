@@ -36,5 +36,5 @@ def extra_needed(by: str, extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        note = f'run `pip install ".[{extra}]"` in your copy of instep'
+        note = f'install instep with it, as in `pip install ".[{extra}]"`'
         raise instep.JobError(f"{by} needs {error.name}: {note}") from None

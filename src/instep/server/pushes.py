@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from instep.compute.buckets import summing_dtype
 from instep.compute.buffers import Change
-from instep.compute.layout import summing_dtype
 from instep.compute.tally import Tally
 from instep.server.cutting import Piece
 from instep.server.requests import Part, Push, Refusal, RefusedError

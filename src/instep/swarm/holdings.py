@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from instep.compute.buckets import summing_dtype
 from instep.compute.buffers import raw_bytes, same
-from instep.compute.layout import summing_dtype
 from instep.compute.replica import plain_values
 from instep.errors import JobError
 from instep.state.snapshot import restore_optimizer, scheduler_state

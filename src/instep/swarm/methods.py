@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep.compute.layout import summing_dtype
+from instep.compute.buckets import summing_dtype
 from instep.swarm.averaging import Means
 from instep.swarm.holdings import Holdings, checksum, is_finite
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from instep.compute.buckets import summing_dtype
 from instep.compute.buffers import same
-from instep.compute.layout import summing_dtype
 from instep.errors import JobError
 from instep.swarm.averaging import Means
 from instep.swarm.control.messages import Slot

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from instep.compute.preview import Preview
 from instep.compute.replica import Replica
 from instep.compute.tally import Tally
 from instep.net.message import Message
 from instep.sync.control import messages as m
-from instep.sync.exchanger import Exchanger, Total
+from instep.sync.exchanger import Arrival, Exchanger, Total
 from instep.sync.handover import Haul, pack
 from instep.sync.shards import ShardedReplica
 from instep.tree import Forest, Node
@@ -29,6 +30,7 @@ class Piece:
     last_try: bool
     following: list[int]  # What waits behind it.
     first_deal: list[int]  # The best guess at the next step's.
+    preview: Preview | None  # For its backward pass to fill.
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,12 @@ class Desk:
         self._nodes: list[tuple[Node, int]] = []
         self._exchanger: Exchanger | None = None
         self._posting_seconds = 0.0
+        self._preview: Preview | None = None  # Of the node that the last micro-batch completes.
+        self._previews_hold = True
         self._enter(None)
 
     def _enter(self, round_: m.Round | None) -> None:
+        self._drop_preview()
         self._round = round_
         size = round_.size(self._plan) if round_ else 0
         self._forest: Forest[Tally] = Forest(size, Tally.absorb)
@@ -68,6 +73,7 @@ class Desk:
         self._first_deal: list[int] = []
         self._running: Piece | None = None
         self._total: Total | None = None
+        self._arrivals: deque[Arrival] = deque()
         self._posts = self._telling = False
         self._untold: list[m.Done] = []
         self._began = time.perf_counter()
@@ -80,21 +86,31 @@ class Desk:
 
     @property
     def idle(self) -> bool:
-        return not (self._queue or self._orders)
+        return not (self._queue or self._orders or self._arrivals)
 
-    def next(self) -> Order | Piece:
+    @property
+    def _overlaps(self) -> bool:
+        exchanger, round_ = self._exchanger, self._round
+        return bool(exchanger and round_ and exchanger.overlaps and round_.ends_step)
+
+    def next(self) -> Order | Piece | Arrival:
         """Wait for the computing thread's next task."""
         with self._changed:
             self._obeying = False
-            self._changed.wait_for(lambda: (self._orders or self._queue) and self._awaited is None)
+            self._changed.wait_for(lambda: not self.idle and self._awaited is None)
             if self._orders:
                 self._obeying = True
                 return self._orders.popleft()
+            if not self._queue:
+                return self._arrivals.popleft()
             assert self._round is not None
             number, last_try = self._queue.popleft()
             following = [n for n, _ in islice(self._queue, _LOOK_AHEAD)]
             self._began = time.perf_counter()
-            self._running = Piece(self._round, number, last_try, following, self._first_deal)
+            preview = self._preview_of(number) if not following and self._is_watched() else None
+            self._running = Piece(
+                self._round, number, last_try, following, self._first_deal, preview
+            )
             return self._running
 
     def finish(self, piece: Piece, tally: Tally, seconds: float, moved_buffer: str | None) -> None:
@@ -102,8 +118,7 @@ class Desk:
         with self._changed:
             kept = self._running is piece
             if kept:
-                self._forest.add(Node(piece.number, piece.number + 1), tally)
-                self._running = None
+                self._keep(piece, tally)
             posted = kept and self._post()
             done = m.Done(piece.round, piece.number, seconds, kept, moved_buffer, posted)
             if not kept:
@@ -111,8 +126,46 @@ class Desk:
                 return
             self._untold.append(done)
             self._began = time.perf_counter()
-            if self._telling or moved_buffer is not None or not self._queue:
+            # An exchange can begin once the driver knows that each member is at its last.
+            if self._telling or moved_buffer is not None or len(self._queue) <= self._overlaps:
                 self._tell()
+
+    def _keep(self, piece: Piece, tally: Tally) -> None:
+        if piece.preview:
+            piece.preview.settle(tally)
+            self._previews_hold &= not piece.preview.spoiled
+        node = self._forest.add(Node(piece.number, piece.number + 1), tally)
+        if self._preview:
+            self._preview.end(node)
+        self._running = self._preview = None
+
+    def _is_watched(self) -> bool:
+        exchanger = self._exchanger
+        return bool(self._overlaps and exchanger and exchanger.has_buckets and self._previews_hold)
+
+    def _preview_of(self, number: int) -> Preview:
+        if self._preview is None:
+            siblings = self._forest.siblings(Node(number, number + 1))
+            self._preview = Preview(self._replica.layout, self._replica.device, siblings)
+        return self._preview
+
+    def _drop_preview(self) -> None:
+        if self._preview:
+            self._preview.close()
+        self._preview = None
+
+    def _submit(self, exchanger: Exchanger, round_: m.Round) -> None:
+        """A node that is not held yet lacks only the micro-batch that is running, or next."""
+        mine: dict[Node, Tally | Preview] = {}
+        for node in (node for node, rank in self._nodes if rank == exchanger.rank):
+            if node in self._forest.values:
+                mine[node] = self._forest.values[node]
+            elif self._running or self._queue:
+                last = self._running.number if self._running else self._queue[0][0]
+                mine[node] = self._preview_of(last)
+            else:
+                return  # It has failed, and the driver is about to give this exchange up.
+        exchanger.submit(round_, self._nodes, mine)
 
     def fail(self, piece: Piece, error: str) -> None:
         with self._changed:
@@ -128,7 +181,7 @@ class Desk:
                 if isinstance(part, m.Deal | m.Reduce | m.Handover) and part.round != self._round:
                     self._enter(part.round)
                 self._receive(part)
-            if self._orders or self._queue:
+            if not self.idle:
                 self._changed.notify()
 
     def _receive(self, message: m.ToWorker) -> None:
@@ -138,7 +191,7 @@ class Desk:
                 self._queue += [(n, message.last_try) for n in numbers if not self._forest.holds(n)]
             case m.Reduce() if self._exchanger:
                 self._nodes = message.nodes or self._nodes
-                self._exchanger.submit(message.round, self._nodes, self._forest.values)
+                self._submit(self._exchanger, message.round)
             case m.Handover() if self._exchanger:
                 self._hand_over(Packing(message, self._exchanger))
             case m.Commit(posted=True) if self._exchanger:
@@ -231,8 +284,10 @@ class Desk:
         self._queue = deque(item for item in self._queue if item[0] not in numbers)
         if self._running and self._running.number in numbers:
             self._running = None
+        self._drop_preview()
 
     def _leave_group(self) -> None:
+        self._drop_preview()
         if self._exchanger:
             self._exchanger.abandon()
         self._exchanger = self._total = None
@@ -242,17 +297,22 @@ class Desk:
         self._exchanger = Exchanger(
             self._name,
             message,
-            self._replica.layout,
+            self._replica.layout.dense,
             self._shard_sizes,
             self._replica.device,
             self._report,
         )
         self._exchanger.start()
 
-    def _report(self, exchanger: Exchanger, news: Message | Total) -> None:
+    def _report(self, exchanger: Exchanger, news: Message | Total | Arrival) -> None:
         """An abandoned exchanger is not heard: its generation's number may mean another by now."""
         with self._changed:
             if exchanger is not self._exchanger:
+                return
+            if isinstance(news, Arrival):
+                if news.round == self._round:
+                    self._arrivals.append(news)
+                    self._changed.notify()
                 return
             if isinstance(news, Total):
                 self._total, news = news, m.Reduced(news.round, exchanger.generation)

@@ -6,11 +6,14 @@ all-reduce's traffic. Where machines have several members, each has a *deputy* f
 adds up what the machine has before it goes out, and hands round what comes back. So a machine sends
 as much as one member would. The rest of a tally is small, or wanted whole, so it goes to everyone
 as a `Note`.
+
+All this may be done for one bucket after another, so that the first go out while a member still
+computes the last. The notes go with the last bucket, and until then nobody has the total.
 """
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,7 +21,9 @@ import msgspec
 import torch
 from torch import Tensor
 
-from instep.compute.layout import ALIGNMENT, Layout
+from instep.compute import streams
+from instep.compute.buckets import ALIGNMENT, Bucket
+from instep.compute.preview import Preview
 from instep.compute.tally import Tally
 from instep.net.group import Swapper, Transfers
 from instep.state.notes import Note
@@ -38,7 +43,6 @@ class Seat:
     group: Swapper
     rank: int
     machines: Sequence[int]  # By rank.
-    layout: Layout
     device: torch.device
 
     @property
@@ -91,16 +95,72 @@ class Adder:
         return left + right if id(left) in self._kept else left.add_(right)
 
 
-def exchange(seat: Seat, nodes: Held, mine: dict[Node, Tally], gradients: bool) -> Tally:
-    """The total. `mine` is only read, so it is still good for another try if this one fails."""
+class _Mail:
+    """Everyone's notes. Their lengths ride on a bucket's first swap, and they on its last."""
+
+    def __init__(self, seat: Seat, nodes: Held, mine: Mapping[Node, Tally]) -> None:
+        self._peers = [rank for rank in range(seat.size) if rank != seat.rank]
+        notes = msgspec.msgpack.encode([(node, Note.of(tally)) for node, tally in mine.items()])
+        self._own = [torch.frombuffer(bytearray(notes), dtype=torch.uint8)] if mine else []
+        self._lengths = {r: torch.zeros(1, dtype=torch.int64) for _, r in nodes if r != seat.rank}
+        self._incoming: dict[int, Tensor] = {}
+
+    def lengths(self) -> tuple[Transfers, Transfers]:
+        told = [(peer, torch.tensor([len(own)])) for peer in self._peers for own in self._own]
+        return told, list(self._lengths.items())
+
+    def texts(self) -> tuple[Transfers, Transfers]:
+        lengths = self._lengths.items()
+        self._incoming = {rank: torch.empty(int(n), dtype=torch.uint8) for rank, n in lengths}
+        told = [(peer, own) for peer in self._peers for own in self._own]
+        return told, list(self._incoming.items())
+
+    def read(self) -> list[tuple[Node, Note]]:
+        texts = (*self._own, *self._incoming.values())
+        return [pair for text in texts for pair in _NOTES.decode(text.numpy().data)]
+
+
+def exchange(
+    seat: Seat,
+    nodes: Held,
+    mine: Mapping[Node, Tally | Preview],
+    buckets: Sequence[Bucket],
+    arrived: Callable[[dict[int, Tensor]], None] = lambda sums: None,
+) -> Tally:
+    """The total. `mine` is only read, so it is still good for another try if this one fails.
+    `arrived` gets each bucket's sums, among which an unused parameter's is zero."""
+    *early, last = buckets or [Bucket({})]
+    start, dense = streams.mark(seat.device), dict[int, Tensor]()
+    for bucket in early:
+        ready = {
+            node: own.gradients(bucket.parameters) if isinstance(own, Preview) else (own.dense, [])
+            for node, own in mine.items()
+        }
+        marks = [start, *(mark for _, marks in ready.values() for mark in marks)]
+        with streams.aside(seat.device, marks, seat.group) as flats:
+            flats += _sum(seat, nodes, bucket, {node: own for node, (own, _) in ready.items()})
+        dense |= (sums := bucket.views(flats))
+        arrived(sums)
+    tallies = {node: own.whole() if isinstance(own, Preview) else own for node, own in mine.items()}
+    mail = _Mail(seat, nodes, tallies)
+    sums = last.views(_sum(seat, nodes, last, {n: t.dense for n, t in tallies.items()}, mail))
+    arrived(sums)
+    return total_of(nodes[-1][0].stop, mail.read(), dense | sums, seat.device)
+
+
+def _sum(
+    seat: Seat,
+    nodes: Held,
+    bucket: Bucket,
+    mine: Mapping[Node, Mapping[int, Tensor]],
+    mail: _Mail | None = None,
+) -> list[Tensor]:
+    """The root's vectors of one bucket."""
     me, count, home = seat.rank, nodes[-1][0].stop, seat.machines[seat.rank]
     near, far = seat.households[home], [machine for machine in seat.households if machine != home]
-    peers = [rank for rank in range(seat.size) if rank != me]
-    total = seat.layout.blank(seat.device) if gradients else []
+    total = bucket.blank(seat.device)
     targets = [seat.slices(total, owner) for owner in range(seat.size)]
-    flats = {
-        n: seat.layout.flatten(t.dense, seat.device) if gradients else [] for n, t in mine.items()
-    }
+    flats = {node: bucket.flatten(dense, seat.device) for node, dense in mine.items()}
     parts = [
         {n: seat.slices(flat, owner) for n, flat in flats.items()} for owner in range(seat.size)
     ]
@@ -110,12 +170,10 @@ def exchange(seat: Seat, nodes: Held, mine: dict[Node, Tally], gradients: bool) 
         (t for owner in charges for part in parts[owner].values() for t in part), targets[me]
     )
 
-    notes = {me: _write_notes(mine)} if mine else {}
-    lengths = {rank: torch.zeros(1, dtype=torch.int64) for _, rank in nodes if rank != me}
-    told = [(peer, torch.tensor([len(own)])) for peer in peers for own in notes.values()]
+    told, heard = mail.lengths() if mail else ([], [])
     at_home = [(node, rank) for node, rank in nodes if rank != me and rank in near]
     awaited = _await(parts, dict.fromkeys(charges, at_home), targets, in_place=None if far else me)
-    seat.group.swap(_outgoing(parts, deputies, me) + told, awaited + list(lengths.items()))
+    seat.group.swap(_outgoing(parts, deputies, me) + told, awaited + heard)
     if far:
         sums = [
             _merged(count, parts[owner], add) if owner in charges else {}
@@ -132,7 +190,7 @@ def exchange(seat: Seat, nodes: Held, mine: dict[Node, Tally], gradients: bool) 
             [(seat.deputy(me, machine), part) for machine in far for part in targets[me]],
             [(owner, part) for owner in charges if owner != me for part in targets[owner]],
         )
-    incoming = {rank: torch.empty(int(n), dtype=torch.uint8) for rank, n in lengths.items()}
+    told, heard = mail.texts() if mail else ([], [])
     seat.group.swap(
         [
             (rank, part)
@@ -141,35 +199,28 @@ def exchange(seat: Seat, nodes: Held, mine: dict[Node, Tally], gradients: bool) 
             for owner in charges
             for part in targets[owner]
         ]
-        + [(peer, own) for peer in peers for own in notes.values()],
+        + told,
         [
             (deputy, part)
             for deputy, whole in zip(deputies, targets, strict=True)
             if deputy != me
             for part in whole
         ]
-        + list(incoming.items()),
+        + heard,
     )
-    read = (
-        pair for note in (notes | incoming).values() for pair in _NOTES.decode(note.numpy().data)
-    )
-    return total_of(count, list(read), total, seat.layout, seat.device)
+    return total
 
 
 def total_of(
-    count: int,
-    notes: list[tuple[Node, Note]],
-    flats: list[Tensor],
-    layout: Layout,
-    device: torch.device,
+    count: int, notes: list[tuple[Node, Note]], dense: Mapping[int, Tensor], device: torch.device
 ) -> Tally:
-    """The root, from every node's note and the sum of their dense gradients."""
+    """The root, from every node's note and the sums of their dense gradients."""
     if any(note.tensors or note.norms or note.metrics for _, note in notes):
         total = fold(count, ((node, note.tally(device)) for node, note in notes), Tally.absorb)
     else:  # Each member reads every note, so the usual kind is worth a shorter way.
         sums = fold(count, ((node, complex(n.weight, n.loss)) for node, n in notes), operator.add)
         total = Tally(weight=sums.real, loss=sums.imag)
-    total.dense = layout.views(flats, sorted({n for _, note in notes for n in note.dense}))
+    total.dense = {n: dense[n] for n in sorted({n for _, note in notes for n in note.dense})}
     return total
 
 
@@ -217,8 +268,3 @@ def _abroad(seat: Seat, nodes: Held, machines: list[int]) -> Held:
         if seat.machines[rank] in forests:
             forests[seat.machines[rank]].add(node, None)
     return sorted((node, seat.deputy(seat.rank, m)) for m in machines for node in forests[m].values)
-
-
-def _write_notes(mine: dict[Node, Tally]) -> Tensor:
-    notes = msgspec.msgpack.encode([(node, Note.of(tally)) for node, tally in mine.items()])
-    return torch.frombuffer(bytearray(notes), dtype=torch.uint8)

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 
 import torch
+from torch import Tensor
 
-from instep.compute.layout import Layout
+from instep.compute.buckets import Bucket
+from instep.compute.preview import Preview
 from instep.compute.tally import Tally
 from instep.events import sendable
 from instep.net.group import (
@@ -40,7 +42,15 @@ class Total:
     bytes_sent: int = 0
 
 
-_Sums = tuple[Round, list[tuple[Node, int]], dict[Node, Tally]]
+@dataclass(frozen=True)
+class Arrival:
+    """The sums of one of several buckets, ahead of the `Total`."""
+
+    round: Round
+    sums: dict[int, Tensor]
+
+
+_Sums = tuple[Round, list[tuple[Node, int]], dict[Node, Tally | Preview]]
 
 
 class Exchanger(threading.Thread):
@@ -51,18 +61,18 @@ class Exchanger(threading.Thread):
         self,
         name: str,
         regroup: Regroup,
-        layout: Layout,
+        gradients: Bucket,
         shard_sizes: list[int],
         device: torch.device,
-        report: Callable[["Exchanger", Message | Total], None],
+        report: Callable[["Exchanger", Message | Total | Arrival], None],
     ) -> None:
         super().__init__(name=f"generation-{regroup.generation}", daemon=True)
         self.generation, self.rank = regroup.generation, regroup.members.index(name)
-        self._regroup, self._layout, self._device, self._report = regroup, layout, device, report
-        self._shard_sizes = shard_sizes
+        self._regroup, self._device, self._report = regroup, device, report
+        self._gradients, self._shard_sizes, self.overlaps = gradients, shard_sizes, regroup.overlaps
+        self._buckets = gradients.split() if self.overlaps else [gradients]
         self.postings: Postings | None = None  # For the desk, once the group has formed.
         self._meter: Meter | None = None
-        self._counted = 0
         self._store = Rendezvous(self._publish)
         self._link = LinkGroup(self._post)
         self._orders: SimpleQueue[_Sums | Haul | None] = SimpleQueue()
@@ -73,12 +83,20 @@ class Exchanger(threading.Thread):
 
     def take_bytes_sent(self) -> int:
         """Since the last call. What is posted counts once, however many read it."""
-        before, self._counted = self._counted, self._meter.sent if self._meter else 0
-        self._counted += self.postings.bytes_written if self.postings else 0
-        return self._counted - before
+        sent = 0
+        for counter in (self._meter, self.postings):
+            if counter is not None:
+                sent, counter.sent = sent + counter.sent, 0
+        return sent
 
-    def submit(self, round_: Round, nodes: list[tuple[Node, int]], held: dict[Node, Tally]) -> None:
-        self._orders.put((round_, nodes, {n: held[n] for n, rank in nodes if rank == self.rank}))
+    @property
+    def has_buckets(self) -> bool:
+        return len(self._buckets) > 1
+
+    def submit(
+        self, round_: Round, nodes: list[tuple[Node, int]], mine: dict[Node, Tally | Preview]
+    ) -> None:
+        self._orders.put((round_, nodes, mine))
 
     def hand_over(self, haul: Haul) -> None:
         self._orders.put(haul)
@@ -127,9 +145,9 @@ class Exchanger(threading.Thread):
         elif 1 < len(set(machines)) < size:
             group = SharedGroup(self._link, self.rank, size)
         if isinstance(group, SharedGroup) and group.spare and self._device.type == "cpu":
-            self.postings = Postings(group.spare, self.rank, self._layout, group.rest)
+            self.postings = Postings(group.spare, self.rank, self._gradients, group.rest)
         self._meter = Meter(group)
-        return Seat(self._meter, self.rank, machines, self._layout, self._device)
+        return Seat(self._meter, self.rank, machines, self._device)
 
     def _serve(self, seat: Seat | None) -> bool:
         item = self._orders.get()
@@ -143,9 +161,17 @@ class Exchanger(threading.Thread):
             )
             return True
         round_, nodes, mine = item
+
+        def arrived(sums: dict[int, Tensor]) -> None:
+            if round_.ends_step and self.has_buckets:
+                self._report(self, Arrival(round_, sums))
+
         if seat is None:
             (total,) = mine.values()
+            assert isinstance(total, Tally)
         else:
-            total = exchange(seat, nodes, mine, round_.ends_step)
+            total = exchange(seat, nodes, mine, self._buckets * round_.ends_step, arrived)
+        # What ran beside this member's own micro-batch took none of its time.
+        start = max([start, *(own.ended_at for own in mine.values() if isinstance(own, Preview))])
         self._report(self, Total(round_, total, time.perf_counter() - start))
         return True

@@ -16,7 +16,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from instep.compute.layout import Layout
+from instep.compute.buckets import Bucket
 from instep.compute.tally import Tally
 from instep.net.shared import Board
 from instep.state.notes import Note
@@ -31,17 +31,17 @@ _CPU = torch.device("cpu")
 
 class Postings:
     def __init__(
-        self, boards: Mapping[int, Board], rank: int, layout: Layout, at_first: Callable[[], None]
+        self, boards: Mapping[int, Board], rank: int, bucket: Bucket, at_first: Callable[[], None]
     ) -> None:
         """`at_first` is called once postings have taken over from exchanges."""
         self._at_first = at_first
-        self._boards, self._rank, self._layout = boards, rank, layout
+        self._boards, self._rank, self._bucket = boards, rank, bucket
         self._heads = {r: board.span(0, 24).numpy().data.cast("q") for r, board in boards.items()}
-        self._vectors = layout.vectors
+        self._vectors = bucket.vectors
         sizes = [-(-size * dtype.itemsize // 64) * 64 for dtype, size in self._vectors]
         *self._offsets, self._slot_bytes = itertools.accumulate(sizes, initial=0)
         self._views: dict[tuple[int, int], list[Tensor]] = {}
-        self.bytes_written = 0
+        self.sent = 0
         self.forget()
 
     def forget(self) -> None:
@@ -71,25 +71,24 @@ class Postings:
         return True
 
     def _write(self, tally: Tally, places: list[Tensor]) -> list[Tensor]:
-        flats = self._layout.flatten(tally.dense, _CPU, places)
+        flats = self._bucket.flatten(tally.dense, _CPU, places)
         for flat, place in zip(flats, places, strict=True):
             if flat is not place:
                 place.copy_(flat)
-            self.bytes_written += place.nbytes
+            self.sent += place.nbytes
         return flats
 
     def total(self, nodes: Held, gradients: bool) -> Tally:
         """Of a round that is committed. This member's own sums are used up."""
         indexes = {rank: self._index(rank) for rank in {rank for _, rank in nodes}}
-        count, flats = nodes[-1][0].stop, []
+        count, dense = nodes[-1][0].stop, {}
         if gradients:
             own = {node: self._posted[node][2] for node, rank in nodes if rank == self._rank}
             slots = {node: self._slot(rank, indexes[rank][node][0]) for node, rank in nodes}
             add = Adder(itertools.chain(*slots.values()))
             flats = [add.own(flat) for flat in fold(count, (slots | own).items(), add)]
-        total = total_of(
-            count, [(n, indexes[r][n][1]) for n, r in nodes], flats, self._layout, _CPU
-        )
+            dense = self._bucket.views(flats)
+        total = total_of(count, [(n, indexes[r][n][1]) for n, r in nodes], dense, _CPU)
         self._heads[self._rank][0] += 1
         if self._heads[self._rank][0] == 1:
             self._at_first()

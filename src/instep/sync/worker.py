@@ -4,6 +4,7 @@ import copy
 import functools
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -11,6 +12,7 @@ import safetensors.torch
 
 from instep.compute.batches import Batches
 from instep.compute.blame import explain, trace_to_samples
+from instep.compute.drafts import Drafts
 from instep.compute.loader import Loader
 from instep.compute.passes import Passes
 from instep.compute.replica import Replica
@@ -25,7 +27,7 @@ from instep.sync import handover
 from instep.sync.control import messages as m
 from instep.sync.control.course import take_result
 from instep.sync.desk import Desk, Packing, Piece
-from instep.sync.exchanger import Total
+from instep.sync.exchanger import Arrival, Total
 from instep.sync.shards import ShardedReplica
 
 _BRIEF_UPDATE = 0.05  # Seconds.
@@ -46,6 +48,7 @@ class Worker:
         self._progress, self._lineage, self._initial = Progress(), hello.digest, hello.digest
         self._desk, self._send, self._send_soon = desk, line.send, line.send_soon
         self._stopwatch = Stopwatch(replica.device)
+        self._drafts, self._drafting_seconds = Drafts(replica), 0.0
         self._passes = Passes(replica, self._plan, self._load, self._stopwatch)
 
     def run(self) -> None:
@@ -53,6 +56,8 @@ class Worker:
             match task := self._desk.next():
                 case Piece():
                     self._compute(task)
+                case Arrival():
+                    self._draft(task)
                 case Total():
                     self._apply(task)
                 case Packing():
@@ -71,12 +76,15 @@ class Worker:
                     self._restore(task)
                 case m.Stop():
                     return
+            if not isinstance(task, Piece | Arrival):
+                self._drafts.drop()
             del task  # A total is as large as the model.
 
     def _compute(self, piece: Piece) -> None:
-        self._piece, start = piece, time.perf_counter()
+        # A preview is as large as the model, and this is kept until the next piece.
+        self._piece, start = replace(piece, preview=None), time.perf_counter()
         try:
-            tally = self._pass(piece.round, piece.round.spec(piece.number))
+            tally = self._pass(piece)
             self._stopwatch.wait(keep_busy=self._desk.has_work)
         except InstepError:
             raise
@@ -99,16 +107,23 @@ class Worker:
         with self._stopwatch("data"):
             self._loader.prepare(takewhile(lambda _: self._desk.idle, specs))
 
-    def _pass(self, round_: m.Round, spec: Spec) -> Tally:
+    def _draft(self, arrival: Arrival) -> None:
+        start = time.perf_counter()
+        with self._stopwatch("update"):
+            self._drafts.make(arrival.sums)
+        self._drafting_seconds += time.perf_counter() - start
+
+    def _pass(self, piece: Piece) -> Tally:
+        round_, spec = piece.round, piece.round.spec(piece.number)
         match round_.kind:
             case m.Kind.GRADIENT:
-                return self._passes.gradient(spec, round_.chained)
+                return self._passes.gradient(spec, round_.chained, piece.preview)
             case m.Kind.EMBED:
                 return self._passes.embed(spec, round_.chained)
             case m.Kind.STAGE:
                 return self._passes.stage(round_.stage, spec)
             case m.Kind.BACKPROPAGATE:
-                return self._passes.backpropagate(spec, round_.chained)
+                return self._passes.backpropagate(spec, round_.chained, piece.preview)
             case m.Kind.EVALUATE:
                 return self._passes.evaluate(spec)
             case m.Kind.PREDICT:
@@ -118,7 +133,8 @@ class Worker:
 
     def _apply(self, total: Total) -> None:
         round_, record, start = total.round, None, time.perf_counter()
-        self._stopwatch.add("reduce", total.seconds)
+        self._stopwatch.add("reduce", max(total.seconds - self._drafting_seconds, 0))
+        self._drafting_seconds = 0.0
         # A newcomer's state may be past the first totals that it received.
         repeated = round_.kind is m.Kind.EVALUATE and self._progress.evaluated == round_.step
         if round_.step == self._replica.step + round_.trains and not repeated:
@@ -151,7 +167,7 @@ class Worker:
             return {"drifted": snapshot.take_on(self._replica, total.rows[0])}
         self._loader.forget()
         with self._stopwatch("update"):
-            return self._replica.update(total, len(self._plan.batch(*round_.batch)))
+            return self._drafts.update(total, len(self._plan.batch(*round_.batch)))
 
     def _load(self, spec: Spec) -> Any:
         self._loader.expect(self._expected(spec))

@@ -20,6 +20,12 @@ class Finding(NamedTuple):
     detail: str
 
 
+class _Few(NamedTuple):
+    names: str
+    parts: str  # Of their time and of the others', in words.
+    cost: float
+
+
 def findings(team: Team, strategy: str | None) -> list[Finding]:
     """The bottleneck, and then whatever else stands out."""
     if team.steps < _LEAST_STEPS or not team.seconds or not _part(team, "forward"):
@@ -32,16 +38,12 @@ def findings(team: Team, strategy: str | None) -> list[Finding]:
 
 
 def _data(team: Team) -> Iterator[Finding]:
-    starved = _much(team, "data")
-    if starved and 2 * len(starved) <= len(team.workers):
-        part = _part(team, "data", starved)
+    if few := _few(team, "data"):
         yield Finding(
-            _cost(team, starved, part),
+            few.cost,
             "data",
-            f"Data loading on {_listed(starved)}",
-            f"Waiting for batches takes {part:.0%} of the time there, and "
-            f"{_part(team, 'data', _others(team, starved)):.0%} on the other workers. "
-            "Look at that machine's disk and free cores.",
+            f"Data loading on {few.names}",
+            f"Waiting for batches takes {few.parts}. Look at that machine's disk and free cores.",
         )
     elif (part := _part(team, "data")) >= _MUCH:
         yield Finding(
@@ -56,19 +58,12 @@ def _data(team: Team) -> Iterator[Finding]:
 def _link(team: Team, strategy: str | None) -> Iterator[Finding]:
     advice = "A larger batch needs fewer exchanges for the same samples."
     if strategy == "server":
-        far, part = _much(team, "reduce"), _part(team, "reduce")
-        if far and 2 * len(far) <= len(team.workers):
-            part = _part(team, "reduce", far)
-            yield Finding(
-                _cost(team, far, part),
-                "link",
-                f"A slow link to {_listed(far)}",
-                f"Pulling weights and pushing gradients take {part:.0%} of the time there, and "
-                f"{_part(team, 'reduce', _others(team, far)):.0%} on the other workers.",
-            )
-        elif part >= _MUCH:
-            detail = f"Pulling weights and pushing gradients take {part:.0%} of the workers' time."
-            yield Finding(part, "link", "A slow link, or busy servers", f"{detail} {advice}")
+        what = "Pulling weights and pushing gradients take"
+        if few := _few(team, "reduce"):
+            yield Finding(few.cost, "link", f"A slow link to {few.names}", f"{what} {few.parts}.")
+        elif (part := _part(team, "reduce")) >= _MUCH:
+            detail = f"{what} {part:.0%} of the workers' time. {advice}"
+            yield Finding(part, "link", "A slow link, or busy servers", detail)
         return
     hidden = strategy in _ENGINES
     part = min((team.exchange_in_backward if hidden else team.exchange) / team.seconds, 1)
@@ -160,11 +155,16 @@ def _part(team: Team, phase: str, names: list[str] | None = None) -> float:
     return sum(w.part(phase) * w.steps for w in workers) / sum(w.steps for w in workers)
 
 
-def _much(team: Team, phase: str) -> list[str]:
+def _few(team: Team, phase: str) -> _Few | None:
     """Those for whom the phase is long, and far longer than for the typical worker."""
     parts = {name: worker.part(phase) for name, worker in team.workers.items()}
     least = max(_MUCH, 3 * statistics.median_low(parts.values()))
-    return [n for n in parts if parts[n] >= least and team.workers[n].steps >= _LEAST_STEPS]
+    names = [n for n in parts if parts[n] >= least and team.workers[n].steps >= _LEAST_STEPS]
+    if not names or 2 * len(names) > len(parts):
+        return None
+    there, elsewhere = (_part(team, phase, some) for some in (names, _others(team, names)))
+    words = f"{there:.0%} of the time there, and {elsewhere:.0%} on the other workers"
+    return _Few(_listed(names), words, _cost(team, names, there))
 
 
 def _others(team: Team, names: list[str]) -> list[str]:

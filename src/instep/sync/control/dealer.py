@@ -1,7 +1,9 @@
 """One round's micro-batches: who owes which, who holds which, and when one changes hands.
 
 The round is *complete* when each micro-batch is held by a living member and every recall has been
-answered. From then on no member's sums can change, so the exchange can be planned on them.
+answered. From then on no member's sums can change, so the exchange can be planned on them. Before
+that it is *foreseeable*, once no member owes more than the micro-batch that it is at: only a fault
+can then change who will hold what.
 """
 
 import heapq
@@ -54,7 +56,8 @@ class Dealer:
         self._failures: dict[int, list[tuple[str, str, str]]] = defaultdict(list)
         self.suspects: dict[str, str] = {}  # Members with a new strike, each with its error.
         self._failing: set[str] = set()
-        self._opened = False
+        self._opened = self._foreseen = False
+        self.upset = False  # Work has changed hands since `foresee`.
         self._news = 0
         self._look_at: float | None = None
 
@@ -65,6 +68,22 @@ class Dealer:
     @property
     def complete(self) -> bool:
         return self.all_held and not self._unanswered
+
+    @property
+    def foreseeable(self) -> bool:
+        left = self.size - len(self._holders)
+        if self._undealt or self._unanswered or left != len(self._queues):
+            return False
+        return left == sum(map(len, self._queues.values()))
+
+    def foresee(self) -> dict[str, set[int]]:
+        """What each member holds once it has done what it owes."""
+        self._foreseen = True
+        return self.held | {m: self.held[m] | queue.keys() for m, queue in self._queues.items()}
+
+    def reopen(self) -> None:
+        """The group has changed, and whatever was planned for it is void."""
+        self.post = self._foreseen = self.upset = False
 
     @property
     def busy_since(self) -> dict[str, float]:
@@ -262,6 +281,7 @@ class Dealer:
         if member not in self._queues:
             self._since[member] = now
             self._doubled.discard(member)
+        self.upset |= self._foreseen
         self._queues.setdefault(member, {}).update(dict.fromkeys(numbers))
         for number in numbers:
             self._owing[number].add(member)
@@ -272,6 +292,7 @@ class Dealer:
         if numbers:
             self._cross_off(member, numbers)
             self._unanswered[member] += 1
+            self.upset |= self._foreseen
             self._emit(Send([member], Recall(self.round, numbers)))
 
     def _cross_off(self, member: str, numbers: Iterable[int]) -> None:

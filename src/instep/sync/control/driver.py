@@ -135,14 +135,15 @@ class Driver:
     def advance(self, now: float) -> None:
         """Take the run as far as what is known allows."""
         self.deadline, self.journal.now = None, now
+        self._check_foresight()
         if self._nodes is None and self._dealer is not None and self._dealer.complete:
             self._close(self._dealer, now)
-        elif self._nodes is not None and not self._unreduced:
+        elif self._closed and not self._unreduced:
             self._commit(now)
         if self.placement is not None:
             self._let_out(self.placement)
         # With shards, one who comes may have stale weights, and must not get work at once.
-        closed = self._nodes is not None or (self.placement and self._dealer)
+        closed = self._closed or (self.placement and self._dealer)
         if self._arriving and self._course.between_steps and not closed:
             self._admit()
         if self._open_round is None:
@@ -156,13 +157,28 @@ class Driver:
     def _open_round(self) -> m.Round | None:
         return self._dealer.round if self._dealer else self._handover
 
+    @property
+    def _closed(self) -> bool:
+        """Whether the open round lacks only the end of its exchange."""
+        return self._nodes is not None and (self._dealer is None or self._dealer.complete)
+
+    def _check_foresight(self) -> None:
+        if self._dealer is not None and self._dealer.upset:
+            self.roster.began_too_soon()
+            self._regroup()
+
+    def _drop_round(self) -> None:
+        if self._nodes is not None:
+            self._regroup()
+        self._dealer = None
+
     def _let_out(self, placement: Placement) -> None:
         if released := placement.release():
             self._emit(Send(released, m.Released()))
-        if placement.awaited and self._nodes is None:  # Whoever leaves cannot wait for the step.
+        if placement.awaited and not self._closed:  # Whoever leaves cannot wait for the step.
             placement.busy_since = self._dealer.busy_since if self._dealer else {}
             self._course.abandon_step()
-            self._dealer = None
+            self._drop_round()
 
     def _between_rounds(self, now: float) -> None:
         if self._course.awaits_result:
@@ -207,6 +223,10 @@ class Driver:
     def _in_round(self, dealer: Dealer, now: float) -> None:
         if not dealer.all_held:
             self.deadline = dealer.deal(now)
+            self._check_foresight()
+            early = self._nodes is None and dealer.round.ends_step and self.roster.can_overlap
+            if early and dealer.foreseeable:
+                self._close(dealer, now)
             return
         if self._nodes is not None and self._watch.engine_hangs(now):
             self._take_detour()
@@ -217,10 +237,13 @@ class Driver:
         self.deadline = self._watch.await_closing(now)
 
     def _close(self, dealer: Dealer, now: float) -> None:
-        """Every micro-batch is held. Have the sums exchanged, unless all are posted."""
+        """Each micro-batch is held, or about to be. Have the sums exchanged, unless posted."""
         if dealer.round.kind is m.Kind.PREDICT:
             return
-        self._nodes, self._unreduced = cover(dealer.size, dealer.held), set(self.roster.members)
+        self._nodes, self._unreduced = (
+            cover(dealer.size, dealer.foresee()),
+            set(self.roster.members),
+        )
         nodes, self._closed_at = None, now
         if self._nodes != self._last_nodes:
             ranks = {name: rank for rank, name in enumerate(self.roster.members)}
@@ -295,7 +318,7 @@ class Driver:
         self.roster.regroup()
         self._watch.reopened()
         if self._dealer is not None:
-            self._dealer.post = False
+            self._dealer.reopen()
         self._nodes, self._last_nodes, self._handover = None, [], None
 
     def _take_detour(self) -> None:
@@ -321,10 +344,12 @@ class Driver:
         if message.moved_buffer is not None:
             self._course.buffer_moved(dealer.round, message.moved_buffer)
             if not dealer.round.chained:
+                self._drop_round()
                 self._open(dealer.round.kind)
                 return
         dealer.posted[member] = message.posted
         dealer.done(member, message.number, now)
+        self._closed_at = now
         while dealer.suspects:
             name, error = dealer.suspects.popitem()
             if name in self.roster.members and self.roster.members[name].strikes >= _MOST_STRIKES:

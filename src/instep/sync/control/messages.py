@@ -2,9 +2,10 @@
 
 Work comes in *rounds*. In a round the driver deals micro-batches (`Deal`), hears of each (`Done`),
 has the members exchange their sums (`Reduce`, `Reduced`), and once all hold the total lets them use
-it (`Commit`, `Applied`). Sums that are *posted* in shared memory need no exchange. A step is one
-round, or more for a `BatchLoss`. Each attempt at a round has a new number and every membership a
-new generation; messages about an older one are dropped.
+it (`Commit`, `Applied`). Sums that are *posted* in shared memory need no exchange, and elsewhere it
+begins as soon as no work can move any more. A step is one round, or more for a `BatchLoss`. Each
+attempt at a round has a new number and every membership a new generation; messages about an older
+one are dropped.
 
 A worker speaks only to its host, which relays to and from the driver. Between two drivers it is
 told to `Detach` and answers with its `Standing`, so nothing meant for one reaches the other.
@@ -125,7 +126,8 @@ class Done(Message, frozen=True):
 
 class Report(Message, frozen=True):
     """A member holds back its `Done`s while it has more work, until it is asked to `Tell`. Only
-    then could the driver use them, and only then has the machine a core to spare."""
+    then could the driver use them, and only then has the machine a core to spare. Where the group
+    `overlaps`, it also reports before its last micro-batch."""
 
     round: Round
     dones: list[Done]
@@ -233,6 +235,7 @@ class Regroup(Message, frozen=True):
     members: list[str]  # By rank.
     transport: Transport
     machines: list[int]  # The same for those that share one.
+    overlaps: bool  # Gradients go in buckets, and a `Reduce` may come during the last micro-batch.
 
 
 class AwaitState(Message, frozen=True):

@@ -10,6 +10,7 @@ from instep.sync.control.actions import Action, Send
 from instep.sync.control.messages import Broken, Profile, Regroup, Transport
 
 _MOST_BREAKS = 5  # Of groups in a row, with no member lost to explain them.
+_CAUTIOUS_ROUNDS = 64  # After an exchange that began too soon, which costs a new group.
 _FEW, _MOST_READ = 4, 32 * 2**20  # Members, and bytes.
 
 
@@ -32,6 +33,7 @@ class Roster:
         self._breaks, self._gradient_bytes = 0, gradient_bytes
         self._in_one_memory = False
         self._proven = False  # Whether this generation's group is known to have formed.
+        self._cautious = 0
         self.generation = -1
         self.transport: Transport = "gloo"
         self.spans_machines = False
@@ -47,6 +49,14 @@ class Roster:
         size = len(self.members)
         cheap = size <= _FEW or size * self._gradient_bytes <= _MOST_READ
         return self._proven and cheap and self._in_one_memory
+
+    @property
+    def can_overlap(self) -> bool:
+        """Whether an exchange may begin while the last micro-batches run."""
+        return self._proven and not (self._in_one_memory or self._cautious)
+
+    def began_too_soon(self) -> None:
+        self._cautious = _CAUTIOUS_ROUNDS
 
     def laggards(self) -> list[str]:
         """Those that the run must wait for, to bound their memory."""
@@ -99,9 +109,11 @@ class Roster:
         together = not self.spans_machines and gpus == {None} and self.transport != "link"
         self._in_one_memory = together or len(profiles) == 1
         self.generation = next(self._numbers)
-        self._emit(Send(self.names, Regroup(self.generation, self.names, self.transport, machines)))
+        overlaps = not self._in_one_memory
+        message = Regroup(self.generation, self.names, self.transport, machines, overlaps)
+        self._emit(Send(self.names, message))
 
     def committed(self) -> None:
-        self._breaks, self._proven = 0, True
+        self._breaks, self._proven, self._cautious = 0, True, max(self._cautious - 1, 0)
         for member in self.members.values():
             member.backlog += 1

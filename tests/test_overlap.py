@@ -1,0 +1,228 @@
+"""Buckets go out while backward runs, and are updated while the next is in flight."""
+
+import copy
+import dataclasses
+import functools
+import math
+import threading
+import time
+
+import pytest
+import torch
+from inline import CPU, Inline
+from jobs import classify, die, first_time, points, small_job, wait_until, worker_name
+from plain import assert_same_state, plain_loop
+from test_blocks import OPTIMIZERS
+from torch import nn, optim
+from torch.utils.checkpoint import checkpoint
+
+import instep
+from instep.compute import buckets
+from instep.compute.drafts import Drafts
+from instep.compute.preview import Preview
+from instep.compute.tally import Tally
+from instep.hosting import process
+from instep.plan import Spec
+from instep.state.weights import digest
+from instep.sync import exchanger
+from instep.tree import Forest, Node
+
+
+def summed(member, count, step=1):
+    forest = Forest(4, Tally.absorb)
+    for number in range(count):
+        forest.add(Node(number, number + 1), member.passes.gradient(Spec("train", step, number), 0))
+    return forest
+
+
+def before_the_last(**changes):
+    """A member that holds three of four micro-batches, and the root that it should come to."""
+    member = Inline(small_job(batch_size=12, **changes), 1).members[0]
+    forest = summed(member, 3)
+    preview = Preview(member.replica.layout, CPU, forest.siblings(Node(3, 4)))
+
+    def finish():
+        preview.settle(tally := member.passes.gradient(Spec("train", 1, 3), False, preview))
+        preview.end(root := forest.add(Node(3, 4), tally))
+        return root
+
+    return member, forest, preview, finish, summed(member, 4).root()
+
+
+def assert_same_bits(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_the_last_layers_sums_are_there_before_the_first_has_a_gradient():
+    def weighted(model, batch):
+        return instep.Loss(classify(model, batch), weight=1 + batch[2][0])
+
+    member, _, preview, finish, root = before_the_last(loss=weighted)
+    early = {}
+
+    def look(gradient):
+        reader = threading.Thread(target=lambda: early.update(preview.gradients([2, 3])[0]))
+        reader.start()
+        reader.join(20)
+        preview.close()
+        early["in time"] = torch.tensor(len(early) == 2)
+
+    member.replica.model[0].bias.register_hook(look)
+    assert_same_bits(finish().dense, root.dense)
+    assert early.pop("in time")
+    assert_same_bits(early, {number: root.dense[number] for number in (2, 3)})
+
+
+def test_a_backward_pass_that_fails_halfway_leaves_the_held_sums_as_they_were():
+    member, forest, preview, finish, _ = before_the_last()
+    held = copy.deepcopy([tally.dense for tally in forest.values.values()])
+    member.replica.model[0].bias.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        finish()
+    assert_same_bits([tally.dense for tally in forest.values.values()], held)
+    preview.close()
+    with pytest.raises(RuntimeError, match="before they were final"):
+        preview.gradients([0, 1])
+
+
+def twice(model, batch):
+    """Reentrant checkpoints give the shared layer its gradient in two parts."""
+    hidden, last = model[:2](batch[0]), functools.partial(checkpoint, model[2], use_reentrant=True)
+    return nn.functional.cross_entropy(last(hidden) + last(hidden * hidden), batch[1])
+
+
+def halved_afterwards(model, batch):
+    loss, late = classify(model, batch), lambda: model[2].bias.grad.div_(2)
+    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(late))
+    return loss
+
+
+@pytest.mark.parametrize("loss", [twice, halved_afterwards])
+def test_a_gradient_that_changes_after_it_went_out_breaks_the_exchange_and_not_the_sum(loss):
+    _, _, preview, finish, root = before_the_last(loss=loss)
+    assert_same_bits(finish().dense, root.dense)
+    with pytest.raises(RuntimeError, match="before they were final"):
+        preview.whole()
+
+
+def with_drafts(job, monkeypatch):
+    """Trains beside a replica that makes none. Returns the steps in which they were adopted."""
+    ours, theirs = Inline(job, 2).members
+    adopted, losses, adopt = [], [], Drafts._adopt
+    monkeypatch.setattr(Drafts, "_adopt", lambda *a: adopted.append(step) or adopt(*a))
+    for step in range(1, job.steps + 1):
+        total, before = summed(ours, 4, step).root(), digest(ours.replica.model)
+        for numbers in (3, 2), (1, 0):
+            ours.drafts.make({number: total.dense[number] for number in numbers})
+        assert digest(ours.replica.model) == before
+        records = (
+            ours.drafts.update(total, 12),
+            theirs.replica.update(summed(theirs, 4, step).root(), 12),
+        )
+        assert repr(records[0]) == repr(records[1])
+        losses.append(records[0]["loss"])
+    assert digest(ours.replica.model) == digest(theirs.replica.model)
+    assert_same_bits(*(m.replica.optimizer.state_dict()["state"] for m in (ours, theirs)))
+    if math.isfinite(sum(losses)):  # A plain loop skips no step.
+        assert_same_state(ours.replica.model, plain_loop(job).model, 1e-4)
+    return adopted
+
+
+def four_a_step(**changes):
+    return small_job(**{"data": points(36), "batch_size": 12, "steps": 6} | changes)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_drafts_give_the_bits_of_the_whole_update(name, monkeypatch):
+    job = four_a_step(
+        optimizer=lambda m: getattr(optim, name)(m.parameters(), lr=0.01, **OPTIMIZERS[name]),
+        scheduler=lambda optimizer: optim.lr_scheduler.StepLR(optimizer, 2, 0.5),
+        loss=lambda model, batch: instep.Loss(classify(model, batch), weight=7),
+    )
+    assert with_drafts(job, monkeypatch) == [3, 4, 5, 6]
+
+
+def in_every_third_step(change):
+    def loss(model, batch):
+        mean = classify(model, batch)
+        return change(mean) if batch[2][0] < 3 else mean
+
+    return loss
+
+
+def wrapped(model):
+    """Code around `step` may need all gradients at once."""
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    step = optimizer.step
+    optimizer.step = lambda: (nn.utils.clip_grad_norm_(model.parameters(), 0.1), step())
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("changes", "adopted"),
+    [
+        ({"loss": in_every_third_step(lambda mean: 1000 * mean), "clip_grad_norm": 9.0}, [3, 6]),
+        ({"loss": in_every_third_step(lambda mean: instep.Loss(mean, weight=5))}, []),
+        ({"loss": in_every_third_step(lambda mean: mean + torch.inf)}, [3, 5, 6]),
+        ({"optimizer": wrapped}, []),
+    ],
+    ids=["clipped", "of another weight", "skipped", "wrapped"],
+)
+def test_a_draft_whose_guess_fails_is_dropped(changes, adopted, monkeypatch):
+    assert with_drafts(four_a_step(**changes), monkeypatch) == adopted
+
+
+def apart(folder, fault, **changes):
+    """Its workers take each other for another machine's, and make a bucket of each tensor. Once,
+    w1 meets the `fault` in mid-backward, while it has the last layer's sum of that very step."""
+
+    def model():
+        if worker_name():
+            process.machine_name, buckets._SMALLEST = worker_name, 1
+            arrival, adopt = exchanger.Arrival.__init__, Drafts._adopt
+            exchanger.Arrival.__init__ = lambda *a: arrival(*a) or arrived.add(a[1].step)
+            Drafts._adopt = lambda *a: (folder / "adopted").touch() or adopt(*a)
+        layers = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+        layers[0].weight.register_hook(lambda _: in_backward(int(layers[1].num_batches_tracked)))
+        return layers
+
+    def in_backward(passes):
+        step, deadline = (passes + 1) // 2, time.monotonic() + 0.3
+        if worker_name() and step > 5 and not (folder / "met").exists():
+            wait_until(lambda: step in arrived or time.monotonic() > deadline)
+            if step in arrived and worker_name() == "w1" and first_time(folder / "met"):
+                fault()
+
+    arrived = set()
+    sizes = {"data": points(96), "batch_size": 8, "micro_batch_size": 4, "steps": 100}
+    return small_job(model=model, **sizes | changes)
+
+
+@pytest.mark.parametrize(
+    "fault", [lambda: 1 / 0, die, lambda: time.sleep(2)], ids=["error", "death", "stall"]
+)
+def test_real_workers_have_sums_in_mid_backward_and_get_over_a_fault_there(
+    fault, tmp_path, quick_workers
+):
+    job = apart(tmp_path, fault)
+    result = instep.train(job, workers=2)
+    assert (tmp_path / "met").exists() and (tmp_path / "adopted").exists()
+    assert result.digest == Inline(job, 1).run().digest
+
+
+def test_real_workers_go_on_without_previews_once_one_is_spoiled(tmp_path, quick_workers):
+    (tmp_path / "met").touch()
+    job = apart(tmp_path, None, loss=twice, steps=20, micro_batch_size=2)
+    assert instep.train(job, workers=2).digest == Inline(job, 1).run().digest
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_buckets_on_a_side_stream_give_one_workers_bits():
+    def model():
+        return nn.Sequential(nn.Linear(6, 2048), *(nn.Linear(2048, 2048) for _ in range(6)))
+
+    job = small_job(model=model, data=points(4096), batch_size=2048, micro_batch_size=256, steps=30)
+    job = dataclasses.replace(job, optimizer=lambda m: optim.AdamW(m.parameters(), 1e-4))
+    counts = {1, 2, torch.cuda.device_count()}
+    assert len({instep.train(job, workers=count).digest for count in counts}) == 1
