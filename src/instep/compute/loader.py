@@ -25,6 +25,7 @@ from instep.plan import Spec
 
 _AHEAD = 4  # Batches per loader process.
 _KEPT_BYTES = 256 * 2**20  # Of a step's used batches, for a second pass over them.
+_PREPARED_BYTES = 8 * 2**20
 _REQUEST_BYTES = 64  # A spec as JSON, padded with spaces.
 
 
@@ -66,11 +67,13 @@ class Loader:
                 self._order(spec)
 
     def prepare(self, specs: Iterable[Spec]) -> None:
-        """For a worker with nothing to do: gather the first few that need no loader."""
-        self._prepared = {}
-        for spec in islice(specs, _AHEAD):
-            if not self._batches.needs_loading(spec):
-                self._prepared[spec] = self._batches.gather(spec, self._device)
+        """For a worker with nothing to do: gather the first of those that need no loader."""
+        self._prepared, room = {}, _PREPARED_BYTES
+        for spec in specs:
+            if room <= 0 or self._batches.needs_loading(spec):
+                break
+            self._prepared[spec] = batch = self._batches.gather(spec, self._device)
+            room -= sum(tensor.nbytes for tensor in batch)
 
     def load(self, spec: Spec, keep: bool = False) -> Any:
         """With `keep`, loading it again before `forget` costs only a copy."""
