@@ -27,7 +27,8 @@ from instep.net.shared import SharedGroup
 from instep.plan import Spec
 from instep.state import snapshot
 from instep.state.weights import digest
-from instep.sync.exchange import Seat, exchange
+from instep.sync.exchange import exchange
+from instep.sync.summing import Seat
 from instep.tree import Forest, Node, cover
 
 CPU = torch.device("cpu")
@@ -67,7 +68,7 @@ class Inline:
 
         replica = Replica(self.job, CPU)
         passes, whole = Passes(replica, self.plan, load, Stopwatch(CPU)), replica.layout.dense
-        with mock.patch.multiple(buckets, _SMALLEST=1, _MOST=3):
+        with mock.patch.multiple(buckets, _SMALLEST=1, _FEWEST=4):
             parts = whole.split() if self.overlaps else [whole]
         return SimpleNamespace(replica=replica, passes=passes, drafts=Drafts(replica), parts=parts)
 

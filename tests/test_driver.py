@@ -153,6 +153,17 @@ def test_an_exchange_that_began_too_soon_is_given_up_and_the_next_ones_wait():
     assert 2 * 120 < world.early < 2 * 140
 
 
+def test_a_race_that_the_late_member_wins_leaves_the_exchange_alone():
+    done = []
+
+    def late_in_its_last(now):
+        done.extend([now] * (len(world.steps) >= 50))
+        return 0.8 if len(done) == 7 else 0.2
+
+    world, _ = hosts_apart([0.2, late_in_its_last])
+    assert world.run().computed == 1601 and world.early >= 2 * 195
+
+
 def test_a_kill_costs_only_the_dead_members_micro_batches_of_that_step():
     world = World([0.1, 0.1], micro_batches=8, steps=3)
     world.later(0.65, None, lambda: world.first.kill_worker("w1"))  # It is in its third of step 2.

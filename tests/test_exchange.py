@@ -17,8 +17,9 @@ from instep.compute.buckets import Bucket
 from instep.compute.tally import Tally
 from instep.net import shared
 from instep.net.group import CollectiveGroup, Group, LinkGroup
-from instep.sync.exchange import Seat, exchange
+from instep.sync.exchange import exchange
 from instep.sync.postings import Postings
+from instep.sync.summing import Seat
 from instep.tree import cover, pack
 
 
@@ -86,12 +87,12 @@ def test_a_machine_sends_as_much_as_one_member_would():
     nodes, groups = cover(16, runs), form_groups(8, Group)
 
     def reduce(rank):
-        def swap(sends, receives):
-            crossed.extend(t.nbytes for to, t in sends if machines[to] > machines[rank])
-            groups[rank].swap(sends, receives)
+        def begin(sends, receives):
+            crossed.extend(t.nbytes for source, t in receives if machines[source] < machines[rank])
+            return groups[rank].begin(sends, receives)
 
         mine = {node: Tally({0: torch.ones(1, 2**19)}) for node, r in nodes if r == rank}
-        seat = Seat(SimpleNamespace(swap=swap), rank, machines, CPU)
+        seat = Seat(SimpleNamespace(begin=begin), rank, machines, CPU)
         return exchange(seat, nodes, mine, [bucket]).dense[0].unique().tolist()
 
     assert on_threads(reduce, 8) == [[8.0]] * 8

@@ -61,7 +61,7 @@ def test_the_last_layers_sums_are_there_before_the_first_has_a_gradient():
     early = {}
 
     def look(gradient):
-        reader = threading.Thread(target=lambda: early.update(preview.gradients([2, 3])[0]))
+        reader = threading.Thread(target=lambda: early.update(preview.gradients([2, 3])))
         reader.start()
         reader.join(20)
         preview.close()

@@ -8,8 +8,9 @@ from torch import Tensor
 
 ALIGNMENT = 16  # Elements. Every gradient and every slice starts on a cache line.
 _LARGE = 2**19  # Elements. Such a gradient is a vector by itself, and is sent without a copy.
-_SMALLEST = 2**19  # Elements in a bucket. Below this, its swaps cost more than they hide.
-_MOST = 16  # Buckets.
+# Each swap leaves the wire idle for a moment. So a bucket has so many elements,
+_USUAL, _SMALLEST = 2**22, 2**19
+_FEWEST, _MOST = 2, 16  # as far as that makes so many buckets.
 
 
 class _Place(NamedTuple):
@@ -51,7 +52,7 @@ class Bucket:
     def split(self) -> list["Bucket"]:
         """From the last parameters to the first, the order in which backward tends to end them."""
         total = sum(parameter.numel() for parameter in self.parameters.values())
-        least, filled = max(_SMALLEST, total // _MOST), 0
+        least, filled = max(min(_USUAL, total // _FEWEST), total // _MOST, _SMALLEST), 0
         runs: list[dict[int, Tensor]] = [{}]
         for number, parameter in reversed(list(self.parameters.items())):
             if filled >= least:

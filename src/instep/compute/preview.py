@@ -72,17 +72,15 @@ class Preview:
             self._closed = True
             self._changed.notify_all()
 
-    def gradients(
-        self, numbers: Collection[int]
-    ) -> tuple[Mapping[int, Tensor], list[streams.Mark]]:
-        """Wait for these of the node's, and say when a GPU will have them. An unused parameter's
-        is known only at the end."""
+    def gradients(self, numbers: Collection[int]) -> Mapping[int, Tensor]:
+        """Wait for these of the node's. An unused parameter's is known only at the end."""
         with self._changed:
             self._awaited = {number for number in numbers if number not in self._sums}
             self._changed.wait_for(lambda: not self._awaited or self._whole or self._closed)
             if not self._awaited:
-                return {n: self._sums[n] for n in numbers}, [self._marks[n] for n in numbers]
-        return self.whole().dense, [self._last_mark]
+                streams.follow(self._marks[number] for number in numbers)
+                return {number: self._sums[number] for number in numbers}
+        return self.whole().dense
 
     def whole(self) -> Tally:
         """Wait for the node. Only this vouches for the gradients that were given out before."""
@@ -90,6 +88,7 @@ class Preview:
             self._changed.wait_for(lambda: self._whole or self._closed)
         if self._whole is None or self.spoiled:
             raise RuntimeError("gradients were sent before they were final")
+        streams.follow([self._last_mark])
         return self._whole
 
     def _appeared(

@@ -32,7 +32,7 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     """To a GPU from pinned memory, on a stream of its own."""
     if device.type == "cpu":
         return tensor
-    computing, copying = torch.cuda.current_stream(device), _side_stream(device, "batches")
+    computing, copying = torch.cuda.current_stream(device), _side_stream(device, None)
     with torch.cuda.stream(copying):
         moved = tensor.pin_memory().to(device, non_blocking=True)
     computing.wait_stream(copying)
@@ -48,17 +48,22 @@ def mark(device: torch.device) -> Mark:
     return event
 
 
+def follow(marks: Iterable[Mark]) -> None:
+    """What this thread's stream is given from now on comes after these."""
+    for event in filter(None, marks):
+        event.wait()
+
+
 @contextmanager
-def aside(device: torch.device, after: Iterable[Mark], purpose: object) -> Iterator[list[Tensor]]:
-    """Work in here waits for the marks alone, and is over at the end. Tensors that it makes for
-    later use must be put in the list."""
+def aside(device: torch.device, owner: int) -> Iterator[list[Tensor]]:
+    """Work in here runs beside kernels that other threads launch later, and is over at the end.
+    Tensors that it makes for later use must be put in the list."""
     results: list[Tensor] = []
     if device.type != "cuda":
         yield results
         return
-    usual, side = torch.cuda.current_stream(device), _side_stream(device, purpose)
-    for event in filter(None, after):
-        side.wait_event(event)
+    usual, side = torch.cuda.current_stream(device), _side_stream(device, owner)
+    side.wait_stream(usual)
     with torch.cuda.stream(side):
         yield results
     side.synchronize()
@@ -67,5 +72,6 @@ def aside(device: torch.device, after: Iterable[Mark], purpose: object) -> Itera
 
 
 @functools.lru_cache(maxsize=8)
-def _side_stream(device: torch.device, purpose: object) -> torch.cuda.Stream:
+def _side_stream(device: torch.device, owner: int | None) -> torch.cuda.Stream:
+    """Each owner has its own, since an abandoned one may be stuck."""
     return torch.cuda.Stream(device)

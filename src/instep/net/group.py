@@ -10,10 +10,11 @@ import os
 import sys
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,23 +26,29 @@ _PATIENCE = timedelta(minutes=10)
 Transfers = list[tuple[int, Tensor]]  # The other member's rank, and a vector.
 
 
-class Swapper(Protocol):
+class Swapper(ABC):
+    @abstractmethod
+    def begin(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+        """Returns the wait for the swap's end. Of several under way, the oldest must end first."""
+
     def swap(self, sends: Transfers, receives: Transfers) -> None:
         """Every member calls this. Between two members, the nth send fills the nth receive."""
+        self.begin(sends, receives)()
 
+    @abstractmethod
     def close(self) -> None:
         """May block, so only the thread that uses the group calls it."""
 
 
-class Meter:
+class Meter(Swapper):
     """Counts the bytes that are sent through a group."""
 
     def __init__(self, group: Swapper) -> None:
         self._group, self.sent = group, 0
 
-    def swap(self, sends: Transfers, receives: Transfers) -> None:
+    def begin(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
         self.sent += sum(tensor.nbytes for _, tensor in sends)
-        self._group.swap(sends, receives)
+        return self._group.begin(sends, receives)
 
     def close(self) -> None:
         self._group.close()
@@ -87,7 +94,7 @@ class Rendezvous(dist.Store):  # type: ignore[name-defined,misc]
             raise RuntimeError("the generation ended before its group had formed")
 
 
-class Group:
+class Group(Swapper):
     """Gloo's point-to-point transfers. Tensors that are on a GPU pass through host memory."""
 
     def __init__(self, store: Rendezvous, rank: int, size: int) -> None:
@@ -98,17 +105,21 @@ class Group:
         with without_preemption():
             return dist.ProcessGroupGloo(self._store, rank, self._size, _PATIENCE)
 
-    def swap(self, sends: Transfers, receives: Transfers) -> None:
+    def begin(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
         staged = [
             (rank, t if t.is_cpu else torch.empty_like(t, device="cpu")) for rank, t in receives
         ]
         works = self._start(self._engine.recv, staged)
         works += self._start(self._engine.send, [(rank, t.cpu()) for rank, t in sends])
-        for work in works:
-            work.wait()
-        for (_, target), (_, received) in zip(receives, staged, strict=True):
-            if received is not target:
-                target.copy_(received)
+
+        def finish() -> None:
+            for work in works:
+                work.wait()
+            for (_, target), (_, received) in zip(receives, staged, strict=True):
+                if received is not target:
+                    target.copy_(received)
+
+        return finish
 
     def close(self) -> None:
         del self._engine
@@ -137,7 +148,7 @@ class CollectiveGroup(Group):
         options = dist.ProcessGroupNCCL.Options()
         return dist.ProcessGroupNCCL(self._store, rank, self._size, options)
 
-    def swap(self, sends: Transfers, receives: Transfers) -> None:
+    def begin(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
         sends, receives = (
             sorted(((r, t) for r, t in transfers if t.numel()), key=lambda item: item[0])
             for transfers in (sends, receives)
@@ -149,14 +160,18 @@ class CollectiveGroup(Group):
         work = self._engine.alltoall_base(
             incoming, outgoing, self._splits(receives), self._splits(sends), dist.AllToAllOptions()
         )
-        # NCCL's `wait` only orders streams, and would tie the compute stream to a dead peer.
-        while not work.is_completed():
-            if self._store.cancelled:
-                raise RuntimeError("the generation ended during a transfer")
-            time.sleep(50e-6)
-        work.wait()
-        for (_, target), received in zip(receives, incoming.split(sizes), strict=True):
-            target.view(torch.uint8).copy_(received)
+
+        def finish() -> None:
+            # NCCL's `wait` only orders streams, and would tie the compute stream to a dead peer.
+            while not work.is_completed():
+                if self._store.cancelled:
+                    raise RuntimeError("the generation ended during a transfer")
+                time.sleep(50e-6)
+            work.wait()
+            for (_, target), received in zip(receives, incoming.split(sizes), strict=True):
+                target.view(torch.uint8).copy_(received)
+
+        return finish
 
     def close(self) -> None:
         if self._device.type == "cuda":
@@ -170,7 +185,7 @@ class CollectiveGroup(Group):
         return splits
 
 
-class LinkGroup:
+class LinkGroup(Swapper):
     """Transfers as messages: encrypted, and open to members that take no connections."""
 
     def __init__(self, post: Callable[[list[int], list[memoryview]], None]) -> None:
@@ -186,15 +201,19 @@ class LinkGroup:
             self._inbox[rank].append(pieces)
             self._changed.notify()
 
-    def swap(self, sends: Transfers, receives: Transfers) -> None:
+    def begin(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
         outgoing = by_rank(sends)
         audiences: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for rank, tensors in outgoing.items():  # What several get crosses each link once.
             audiences[tuple(map(id, tensors))].append(rank)
         for ranks in audiences.values():
             self._post(ranks, [_raw(t).cpu().numpy().data for t in outgoing[ranks[0]]])
-        for rank, tensors in by_rank(receives).items():
-            _scatter(self._next(rank), tensors)
+
+        def finish() -> None:
+            for rank, tensors in by_rank(receives).items():
+                _scatter(self._next(rank), tensors)
+
+        return finish
 
     def close(self) -> None:
         """From any thread: it ends a swap that is waiting."""

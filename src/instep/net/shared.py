@@ -9,6 +9,7 @@ import contextlib
 import mmap
 import os
 import secrets
+from collections.abc import Callable
 from typing import IO
 
 import torch
@@ -43,7 +44,7 @@ class Board:
         self._memory[offset : offset + len(data)] = data
 
 
-class SharedGroup:
+class SharedGroup(Swapper):
     def __init__(self, group: Swapper, rank: int, size: int) -> None:
         self._group, self._size, self._turn = group, size, 0
         self.neighbours: dict[int, list[Board]] = {}
@@ -66,7 +67,10 @@ class SharedGroup:
         # If all are each other's neighbours, each has a third file, which no swap uses.
         self.spare = {member: boards[2] for member, boards in everyone.items()} if whole else {}
 
-    def swap(self, sends: Transfers, receives: Transfers) -> None:
+    def begin(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
+        """Two files allow one swap at a time, so with neighbours it ends here."""
+        if not self.neighbours:
+            return self._group.begin(sends, receives)
         self._turn = 1 - self._turn
         shared_out, shared_in = self._shared(sends), self._shared(receives)
         places = self._write([tensor for tensors in shared_out.values() for tensor in tensors])
@@ -82,6 +86,7 @@ class SharedGroup:
             board = self.neighbours[peer][self._turn]
             for target, offset in zip(targets, heard[peer].tolist()[1:], strict=True):
                 target.view(torch.uint8).copy_(board.span(offset, target.nbytes))
+        return lambda: None
 
     def rest(self) -> None:
         """Give back the memory of past swaps. Every member must have ended them."""

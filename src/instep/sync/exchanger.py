@@ -24,9 +24,10 @@ from instep.net.group import (
 from instep.net.message import Message
 from instep.net.shared import SharedGroup
 from instep.sync.control.messages import Broken, Publish, Regroup, Round, Tensors
-from instep.sync.exchange import Seat, exchange
+from instep.sync.exchange import exchange
 from instep.sync.handover import Haul, carry
 from instep.sync.postings import Postings
+from instep.sync.summing import Seat
 from instep.tree import Node
 
 

@@ -12,8 +12,8 @@ from instep.compute.buffers import raw_bytes
 from instep.compute.optimizers import State
 from instep.state import codec
 from instep.sync.control.messages import Handover
-from instep.sync.exchange import Seat
 from instep.sync.shards import ShardedReplica
+from instep.sync.summing import Seat
 
 _CHUNK = 64 * 2**20  # Bytes of state for a member in one swap, which may pass through a GPU.
 

@@ -20,7 +20,8 @@ from instep.compute.buckets import Bucket
 from instep.compute.tally import Tally
 from instep.net.shared import Board
 from instep.state.notes import Note
-from instep.sync.exchange import Adder, Held, total_of
+from instep.sync.exchange import total_of
+from instep.sync.summing import Adder, Held
 from instep.tree import Node, fold
 
 _HEAD = 4096  # Bytes.

@@ -56,8 +56,9 @@ class Dealer:
         self._failures: dict[int, list[tuple[str, str, str]]] = defaultdict(list)
         self.suspects: dict[str, str] = {}  # Members with a new strike, each with its error.
         self._failing: set[str] = set()
-        self._opened = self._foreseen = False
-        self.upset = False  # Work has changed hands since `foresee`.
+        self._opened = False
+        self._foreseen: dict[str, list[int]] | None = None  # What each member then owed.
+        self.upset = False  # The members will not hold what was foreseen.
         self._news = 0
         self._look_at: float | None = None
 
@@ -78,12 +79,12 @@ class Dealer:
 
     def foresee(self) -> dict[str, set[int]]:
         """What each member holds once it has done what it owes."""
-        self._foreseen = True
+        self._foreseen = {member: list(queue) for member, queue in self._queues.items()}
         return self.held | {m: self.held[m] | queue.keys() for m, queue in self._queues.items()}
 
     def reopen(self) -> None:
         """The group has changed, and whatever was planned for it is void."""
-        self.post = self._foreseen = self.upset = False
+        self.post, self._foreseen, self.upset = False, None, False
 
     @property
     def busy_since(self) -> dict[str, float]:
@@ -192,6 +193,7 @@ class Dealer:
         self._since[member] = since
 
     def done(self, member: str, number: int, now: float) -> None:
+        self.upset |= self._foreseen is not None and self._foreseen.pop(member, None) != [number]
         if number not in self.held[member]:
             self.held[member].add(number)
             self._holders[number] += 1
@@ -281,7 +283,6 @@ class Dealer:
         if member not in self._queues:
             self._since[member] = now
             self._doubled.discard(member)
-        self.upset |= self._foreseen
         self._queues.setdefault(member, {}).update(dict.fromkeys(numbers))
         for number in numbers:
             self._owing[number].add(member)
@@ -292,7 +293,7 @@ class Dealer:
         if numbers:
             self._cross_off(member, numbers)
             self._unanswered[member] += 1
-            self.upset |= self._foreseen
+            self.upset |= self._foreseen is not None and member in self._foreseen
             self._emit(Send([member], Recall(self.round, numbers)))
 
     def _cross_off(self, member: str, numbers: Iterable[int]) -> None:
