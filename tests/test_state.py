@@ -19,10 +19,11 @@ from torch.utils.data import Subset, TensorDataset
 
 import instep
 from instep.compute.batches import Batches
+from instep.descriptions import difference
 from instep.events import Stepped
 from instep.hosting.inspection import run_status
 from instep.job import plan_of
-from instep.plan import Progress, Spec, difference
+from instep.plan import Progress, Spec
 from instep.report.records import JsonLines
 from instep.state import codec, snapshot, weights
 from instep.state.checkpoints import Checkpoint, Origin

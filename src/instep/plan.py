@@ -3,7 +3,7 @@
 Checkpoints store only a step number, so what a spec stands for is part of the stored format.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -91,17 +91,3 @@ class Progress(msgspec.Struct, kw_only=True):
     def mark(self) -> tuple[int, int]:
         """Orders the points of a run."""
         return self.step, self.evaluated
-
-
-def difference(
-    old: Any, new: Any, name: str = "", words: str = "was {}, and is now {}"
-) -> str | None:
-    """The first thing in which two descriptions of a job differ."""
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return None if old == new else f"{name} {words.format(old, new)}"
-    # Which settings an optimizer or a scheduler has depends on the version of torch.
-    lenient = name.startswith(("optimizer group ", "the scheduler's"))
-    for key in [key for key in old if key in new] if lenient else old | new:
-        if found := difference(old.get(key), new.get(key), f"{name} {key}".strip(), words):
-            return found
-    return None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from instep.descriptions import difference
 from instep.errors import InstepError, JobError, RunError
 from instep.events import Log
 from instep.hosting import messages as m
@@ -23,7 +24,6 @@ from instep.launch.source import HandedOver, Source
 from instep.net.addresses import LOOPBACK
 from instep.net.link import Bell, Hub, wait
 from instep.net.message import Message
-from instep.plan import difference
 
 _MOST_RESTARTS = 3  # In a row, of workers that applied no step or lived less than
 _SHORT_LIFE = 5.0  # seconds after loading the job.

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from instep.descriptions import difference
 from instep.errors import InstepError
 from instep.events import Log
 from instep.hosting.ledger import Ledger
@@ -16,7 +17,6 @@ from instep.hosting.news import Logged
 from instep.net.membership import Listener, Membership
 from instep.net.message import Message
 from instep.net.peers import Closed, Heard, Peer, Refused, Say
-from instep.plan import difference
 
 
 def another_job(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:

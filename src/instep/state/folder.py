@@ -12,9 +12,10 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from instep.descriptions import difference
 from instep.errors import JobError, RunError
 from instep.events import Record
-from instep.plan import Progress, difference
+from instep.plan import Progress
 from instep.state.checkpoints import Checkpoint, Checkpoints, Origin, check_format
 from instep.state.files import write_atomically
 from instep.state.shelves import LocalShelf, open_shelf

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from instep.compute.buffers import same
 from instep.compute.replica import LossScale, Replica
+from instep.descriptions import difference
 from instep.errors import RunError
-from instep.plan import difference
 from instep.state import codec
 
 FORMAT = 1
@@ -70,34 +69,6 @@ def adopt(replica: Replica, state: dict[str, Any]) -> None:
     restore_optimizer(replica.optimizer, state["optimizer"])
     if state["scale"] is not None:
         replica.scale = LossScale(**state["scale"])
-
-
-def weights_to_share(replica: Replica) -> dict[str, Tensor]:
-    """All that the next micro-batch depends on and an update changes. These are not copies."""
-    shared = {f"parameter {n}": p.detach() for n, p in enumerate(replica.layout.parameters)}
-    shared |= {f"buffer {n}": b for n, b in replica.buffers.values().items() if b is not None}
-    if replica.scale:
-        shared["scale"] = torch.tensor(dataclasses.astuple(replica.scale), dtype=torch.float64)
-    return shared
-
-
-def take_on(replica: Replica, theirs: Any) -> bool:
-    """Take another replica's `weights_to_share`. Returns whether they differed from this one's."""
-    ours, differed = weights_to_share(replica), False
-    for key, value in theirs.items():
-        kind, _, name = key.partition(" ")
-        if key in ours and same(ours[key].to(value.device), value):
-            continue
-        differed = True
-        if kind == "parameter":
-            ours[key].copy_(value)
-        elif kind == "buffer":
-            replica.buffers.write({name: value})
-        else:
-            replica.scale = LossScale(float(value[0]), int(value[1]))
-    if differed:
-        replica.buffers.settle()
-    return differed
 
 
 def scheduler_state(scheduler: Any) -> Any:

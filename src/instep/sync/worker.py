@@ -23,7 +23,7 @@ from instep.events import Record, sendable
 from instep.hosting.process import Line
 from instep.plan import Progress, Spec
 from instep.state import codec, snapshot, weights
-from instep.sync import handover
+from instep.sync import alignment, handover
 from instep.sync.control import messages as m
 from instep.sync.control.course import take_result
 from instep.sync.desk import Desk, Packing, Piece
@@ -129,7 +129,7 @@ class Worker:
             case m.Kind.PREDICT:
                 return self._passes.predict(spec)
             case _:
-                return Tally(rows=[snapshot.weights_to_share(self._replica)])
+                return Tally(rows=[alignment.weights_to_share(self._replica)])
 
     def _apply(self, total: Total) -> None:
         round_, record, start = total.round, None, time.perf_counter()
@@ -164,7 +164,7 @@ class Worker:
         self._passes.forget()
         if round_.kind is m.Kind.ALIGN:
             self._progress.mixed = True
-            return {"drifted": snapshot.take_on(self._replica, total.rows[0])}
+            return {"drifted": alignment.take_on(self._replica, total.rows[0])}
         self._loader.forget()
         with self._stopwatch("update"):
             return self._drafts.update(total, len(self._plan.batch(*round_.batch)))

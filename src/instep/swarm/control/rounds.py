@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from instep.descriptions import difference
 from instep.events import Log
 from instep.net.message import Message
-from instep.plan import difference
 from instep.swarm.control import messages as m
 from instep.swarm.control.ballot import Ballot
 from instep.swarm.control.board import Board
