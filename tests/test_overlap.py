@@ -25,6 +25,7 @@ from instep.hosting import process
 from instep.plan import Spec
 from instep.state.weights import digest
 from instep.sync import exchanger
+from instep.sync.sums import Sums
 from instep.tree import Forest, Node
 
 
@@ -83,6 +84,47 @@ def test_a_backward_pass_that_fails_halfway_leaves_the_held_sums_as_they_were():
     preview.close()
     with pytest.raises(RuntimeError, match="before they were final"):
         preview.gradients([0, 1])
+
+
+def test_a_parameter_that_was_frozen_during_the_run_is_an_unused_one():
+    member, _, _, finish, root = before_the_last()
+    member.replica.model[0].bias.requires_grad_(False)
+    assert_same_bits(finish().dense[0], root.dense[0])
+
+
+def test_a_preview_serves_only_its_own_micro_batch():
+    member = Inline(small_job(batch_size=12), 1).members[0]
+    sums = Sums(4, member.replica)
+
+    def do(number, preview=None):
+        sums.add(number, member.passes.gradient(Spec("train", 1, number), False, preview), preview)
+
+    do(0)
+    unused = sums.preview(1)
+    assert sums.of([Node(0, 2)], last=1) == {Node(0, 2): unused}
+    assert sums.of([Node(0, 2)], last=3) is None
+    for number in (3, 2, 1):
+        do(number, sums.preview(number))
+    assert_same_bits(sums.forest.root().dense, summed(member, 4).root().dense)
+    with pytest.raises(RuntimeError, match="before they were final"):
+        unused.whole()
+
+
+@pytest.mark.parametrize(
+    ("millions", "expected"),
+    [
+        ([0.1] * 4, [4]),
+        ([0.8, 1], [1, 1]),
+        ([9, 0.3, 0.3], [2, 1]),
+        ([3] * 8, [2] * 4),
+        ([4.5] * 32, [2] * 16),
+    ],
+)
+def test_buckets_by_the_parameters_sizes(millions, expected):
+    sizes = {n: torch.empty(int(size * 1e6), device="meta") for n, size in enumerate(millions)}
+    parts = buckets.Bucket(sizes).split()
+    assert [len(part.parameters) for part in parts] == expected
+    assert [n for part in parts for n in part.parameters] == sorted(sizes, reverse=True)
 
 
 def twice(model, batch):
@@ -172,13 +214,40 @@ def test_a_draft_whose_guess_fails_is_dropped(changes, adopted, monkeypatch):
     assert with_drafts(four_a_step(**changes), monkeypatch) == adopted
 
 
+def looked_up(model, batch):
+    """A sparse gradient that no module declares, and a layer that is never used."""
+    return nn.functional.embedding(batch[1], model[0].weight, sparse=True).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "optimizer"),
+    [
+        (looked_up, functools.partial(optim.SGD, lr=0.1, momentum=0.9)),
+        (looked_up, optim.SparseAdam),
+        (
+            lambda model, batch: model[0](batch[0]).square().mean(),
+            functools.partial(optim.SGD, lr=0.1, momentum=0.9, fused=True),
+        ),
+    ],
+    ids=["sparse momentum", "SparseAdam", "fused"],
+)
+def test_no_draft_is_made_of_a_parameter_that_gets_no_dense_gradient(loss, optimizer):
+    job = small_job(loss=loss, optimizer=lambda model: optimizer(model.parameters()))
+    together = Inline(job, 3)
+    for member in together.members:
+        member.parts = [member.replica.layout.dense]
+    assert together.run().digest == Inline(job, 1).run().digest
+
+
 def apart(folder, fault, **changes):
-    """Its workers take each other for another machine's, and make a bucket of each tensor. Once,
+    """Its workers take each other for another machine's, and make five buckets. Once,
     w1 meets the `fault` in mid-backward, while it has the last layer's sum of that very step."""
 
     def model():
         if worker_name():
-            process.machine_name, buckets._SMALLEST = worker_name, 1
+            process.machine_name, buckets._SMALLEST, buckets._FEWEST = worker_name, 1, 99
+            broken = exchanger.Broken
+            exchanger.Broken = lambda *a: (folder / f"broken {a[0]}").touch() or broken(*a)
             arrival, adopt = exchanger.Arrival.__init__, Drafts._adopt
             exchanger.Arrival.__init__ = lambda *a: arrival(*a) or arrived.add(a[1].step)
             Drafts._adopt = lambda *a: (folder / "adopted").touch() or adopt(*a)
@@ -214,6 +283,7 @@ def test_real_workers_go_on_without_previews_once_one_is_spoiled(tmp_path, quick
     (tmp_path / "met").touch()
     job = apart(tmp_path, None, loss=twice, steps=20, micro_batch_size=2)
     assert instep.train(job, workers=2).digest == Inline(job, 1).run().digest
+    assert len(list(tmp_path.glob("broken *"))) <= 2  # Each worker learns it once.
 
 
 @pytest.mark.gpu

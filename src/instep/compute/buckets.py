@@ -10,7 +10,7 @@ ALIGNMENT = 16  # Elements. Every gradient and every slice starts on a cache lin
 _LARGE = 2**19  # Elements. Such a gradient is a vector by itself, and is sent without a copy.
 # Each swap leaves the wire idle for a moment. So a bucket has so many elements,
 _USUAL, _SMALLEST = 2**22, 2**19
-_FEWEST, _MOST = 2, 16  # as far as that makes so many buckets.
+_FEWEST, _MOST = 2, 16  # as far as that makes about so many buckets.
 
 
 class _Place(NamedTuple):
@@ -55,7 +55,7 @@ class Bucket:
         least, filled = max(min(_USUAL, total // _FEWEST), total // _MOST, _SMALLEST), 0
         runs: list[dict[int, Tensor]] = [{}]
         for number, parameter in reversed(list(self.parameters.items())):
-            if filled >= least:
+            if filled >= (_SMALLEST if parameter.numel() >= least else least):
                 runs, filled = [*runs, {}], 0
             runs[-1][number] = parameter
             filled += parameter.numel()

@@ -37,6 +37,7 @@ class Drafts:
         self._replica = replica
         self._divisor: float | None = None  # The last step's.
         self._steady = False  # Whether the guess would have held in the last step.
+        self._usual: set[int] = set()  # Those that the last update gave a dense gradient.
         self.drop()
 
     def drop(self) -> None:
@@ -49,7 +50,7 @@ class Drafts:
         if not self._steady or self._divisor is None:
             return
         if self._copies is None:  # All at once, so that the last bucket need not wait for its own.
-            self._copies = _copies_of(self._replica)
+            self._copies = _copies_of(self._replica, self._usual)
         replica, divisor = self._replica, self._divisor
         copies = {number: self._copies.pop(number) for number in sums if number in self._copies}
         if not copies:
@@ -81,9 +82,13 @@ class Drafts:
         norms = dict(zip(rest, norms_of(rest), strict=True))
         norm = math.hypot(*(drafts[n].norm if n in drafts else norms[n] for n in gradients))
         self._steady = steady and replica.shrinking(norm) == 1
-        if not (drafts and self._steady):
-            return replica.descend(total, gradients, norm)
-        return replica.descend(total, rest, norm, first=lambda: self._adopt(drafts))
+        if drafts and self._steady:
+            record = replica.descend(total, rest, norm, first=lambda: self._adopt(drafts))
+        else:
+            record = replica.descend(total, gradients, norm)
+        if not record["skipped"]:
+            self._usual = total.dense.keys() - total.loose.keys()
+        return record
 
     def _adopt(self, drafts: dict[int, _Draft]) -> None:
         for number, (_, _, (weights, state)) in drafts.items():
@@ -93,21 +98,22 @@ class Drafts:
                 self._replica.optimizer.state[parameter].update(state)
 
 
-def _copies_of(replica: Replica) -> dict[int, _Copy]:
+def _copies_of(replica: Replica, numbers: set[int]) -> dict[int, _Copy]:
     """Of the parameters whose sums come first. A GPU's memory is too dear, and its update brief."""
-    optimizer, parameters = replica.optimizer, replica.layout.dense.parameters
+    optimizer, parameters = replica.optimizer, replica.layout.parameters
     if type(replica) is not Replica or replica.device.type != "cpu" or not is_plain(optimizer):
         return {}
     if any(g.get("foreach") or g.get("differentiable") for g in optimizer.param_groups):
         return {}  # These may write to their gradients.
-    users = Counter(p.untyped_storage().data_ptr() for p in replica.layout.parameters)
+    users = Counter(p.untyped_storage().data_ptr() for p in parameters)
     copies, room = {}, _MOST_BYTES
-    for number, parameter in reversed(list(parameters.items())):
+    for number in sorted(numbers, reverse=True):
+        parameter = parameters[number]
         state = optimizer.state.get(parameter, {})
         tensors = [parameter, *(value for value in state.values() if isinstance(value, Tensor))]
-        size = sum(tensor.nbytes for tensor in tensors)
-        alone = users[parameter.untyped_storage().data_ptr()] == 1
-        if size <= room and alone and all(map(_has_no_gaps, tensors)):
+        if users[parameter.untyped_storage().data_ptr()] > 1 or not all(map(_has_no_gaps, tensors)):
+            continue
+        if (size := sum(tensor.nbytes for tensor in tensors)) <= room:
             room -= size
             copies[number] = _Copy(
                 parameter.detach().clone(), {key: copied(value) for key, value in state.items()}
@@ -117,4 +123,6 @@ def _copies_of(replica: Replica) -> dict[int, _Copy]:
 
 def _has_no_gaps(tensor: Tensor) -> bool:
     """Then a copy has its strides, and kernels round the two alike."""
-    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+    return tensor.layout == torch.strided and (
+        tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
+    )

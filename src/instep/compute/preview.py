@@ -41,6 +41,8 @@ class Preview:
         the siblings. Afterwards, those that are in a sum are off their parameters."""
         with ExitStack() as hooks:
             for number, parameter in self._parameters.items():
+                if not parameter.requires_grad:  # It was frozen during the run.
+                    continue
                 hook = functools.partial(self._appeared, number, factor, [first, *self._siblings])
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             yield

@@ -16,7 +16,8 @@ from instep.sync.control import messages as m
 from instep.sync.exchanger import Arrival, Exchanger, Total
 from instep.sync.handover import Haul, pack
 from instep.sync.shards import ShardedReplica
-from instep.tree import Forest, Node
+from instep.sync.sums import Sums
+from instep.tree import Node
 
 _LOOK_AHEAD = 256
 
@@ -60,15 +61,13 @@ class Desk:
         self._nodes: list[tuple[Node, int]] = []
         self._exchanger: Exchanger | None = None
         self._posting_seconds = 0.0
-        self._preview: Preview | None = None  # Of the node that the last micro-batch completes.
-        self._previews_hold = True
+        self._sums, self._previews_hold = Sums(0, replica), True
         self._enter(None)
 
     def _enter(self, round_: m.Round | None) -> None:
-        self._drop_preview()
+        self._sums.drop_previews()
         self._round = round_
-        size = round_.size(self._plan) if round_ else 0
-        self._forest: Forest[Tally] = Forest(size, Tally.absorb)
+        self._sums = Sums(round_.size(self._plan) if round_ else 0, self._replica)
         self._queue: deque[tuple[int, bool]] = deque()
         self._first_deal: list[int] = []
         self._running: Piece | None = None
@@ -86,18 +85,26 @@ class Desk:
 
     @property
     def idle(self) -> bool:
-        return not (self._queue or self._orders or self._arrivals)
+        return not (self._queue or self._orders)
 
     @property
     def _overlaps(self) -> bool:
         exchanger, round_ = self._exchanger, self._round
         return bool(exchanger and round_ and exchanger.overlaps and round_.ends_step)
 
+    @property
+    def _watches(self) -> bool:
+        """Whether a last backward pass is worth its hooks."""
+        exchanger = self._exchanger
+        return bool(self._overlaps and exchanger and exchanger.has_buckets and self._previews_hold)
+
     def next(self) -> Order | Piece | Arrival:
         """Wait for the computing thread's next task."""
         with self._changed:
             self._obeying = False
-            self._changed.wait_for(lambda: not self.idle and self._awaited is None)
+            self._changed.wait_for(
+                lambda: (self._arrivals or not self.idle) and self._awaited is None
+            )
             if self._orders:
                 self._obeying = True
                 return self._orders.popleft()
@@ -107,7 +114,7 @@ class Desk:
             number, last_try = self._queue.popleft()
             following = [n for n, _ in islice(self._queue, _LOOK_AHEAD)]
             self._began = time.perf_counter()
-            preview = self._preview_of(number) if not following and self._is_watched() else None
+            preview = self._sums.preview(number) if self._watches and not following else None
             self._running = Piece(
                 self._round, number, last_try, following, self._first_deal, preview
             )
@@ -118,7 +125,9 @@ class Desk:
         with self._changed:
             kept = self._running is piece
             if kept:
-                self._keep(piece, tally)
+                self._sums.add(piece.number, tally, piece.preview)
+                self._previews_hold &= not (piece.preview and piece.preview.spoiled)
+                self._running = None
             posted = kept and self._post()
             done = m.Done(piece.round, piece.number, seconds, kept, moved_buffer, posted)
             if not kept:
@@ -130,48 +139,19 @@ class Desk:
             if self._telling or moved_buffer is not None or len(self._queue) <= self._overlaps:
                 self._tell()
 
-    def _keep(self, piece: Piece, tally: Tally) -> None:
-        if piece.preview:
-            piece.preview.settle(tally)
-            self._previews_hold &= not piece.preview.spoiled
-        node = self._forest.add(Node(piece.number, piece.number + 1), tally)
-        if self._preview:
-            self._preview.end(node)
-        self._running = self._preview = None
-
-    def _is_watched(self) -> bool:
-        exchanger = self._exchanger
-        return bool(self._overlaps and exchanger and exchanger.has_buckets and self._previews_hold)
-
-    def _preview_of(self, number: int) -> Preview:
-        if self._preview is None:
-            siblings = self._forest.siblings(Node(number, number + 1))
-            self._preview = Preview(self._replica.layout, self._replica.device, siblings)
-        return self._preview
-
-    def _drop_preview(self) -> None:
-        if self._preview:
-            self._preview.close()
-        self._preview = None
-
     def _submit(self, exchanger: Exchanger, round_: m.Round) -> None:
-        """A node that is not held yet lacks only the micro-batch that is running, or next."""
-        mine: dict[Node, Tally | Preview] = {}
-        for node in (node for node, rank in self._nodes if rank == exchanger.rank):
-            if node in self._forest.values:
-                mine[node] = self._forest.values[node]
-            elif self._running or self._queue:
-                last = self._running.number if self._running else self._queue[0][0]
-                mine[node] = self._preview_of(last)
-            else:
-                return  # It has failed, and the driver is about to give this exchange up.
-        exchanger.submit(round_, self._nodes, mine)
+        """If the last micro-batch has failed, the driver is about to give this exchange up."""
+        last = self._running.number if self._running else next((n for n, _ in self._queue), None)
+        mine = self._sums.of((node for node, rank in self._nodes if rank == exchanger.rank), last)
+        if mine is not None:
+            exchanger.submit(round_, self._nodes, mine)
 
     def fail(self, piece: Piece, error: str) -> None:
         with self._changed:
             if self._running is piece:
                 self._queue.clear()  # The driver is about to recall it.
                 self._running = None
+                self._sums.drop_previews()
                 self._tell()
                 self._send(m.Failed(piece.round, piece.number, error))
 
@@ -188,7 +168,9 @@ class Desk:
         match message:
             case m.Deal(numbers=numbers):
                 self._first_deal, self._posts = self._first_deal or numbers, message.post
-                self._queue += [(n, message.last_try) for n in numbers if not self._forest.holds(n)]
+                self._queue += [
+                    (n, message.last_try) for n in numbers if not self._sums.forest.holds(n)
+                ]
             case m.Reduce() if self._exchanger:
                 self._nodes = message.nodes or self._nodes
                 self._submit(self._exchanger, message.round)
@@ -258,7 +240,7 @@ class Desk:
         if exchanger.postings is None:
             return exchanger.alone
         start = time.perf_counter()
-        posted = exchanger.postings.post(self._forest.values, self._round.ends_step)
+        posted = exchanger.postings.post(self._sums.forest.values, self._round.ends_step)
         self._posting_seconds += time.perf_counter() - start
         return posted
 
@@ -266,7 +248,7 @@ class Desk:
         """At once and on this thread, since the others cannot post until it is done."""
         start, self._posting_seconds = time.perf_counter() - self._posting_seconds, 0.0
         if exchanger.postings is None:
-            tally = self._forest.root()
+            tally = self._sums.forest.root()
         else:
             tally = exchanger.postings.total(self._nodes, round_.ends_step)
         return Total(round_, tally, time.perf_counter() - start)
@@ -284,10 +266,10 @@ class Desk:
         self._queue = deque(item for item in self._queue if item[0] not in numbers)
         if self._running and self._running.number in numbers:
             self._running = None
-        self._drop_preview()
+        self._sums.drop_previews()
 
     def _leave_group(self) -> None:
-        self._drop_preview()
+        self._sums.drop_previews()
         if self._exchanger:
             self._exchanger.abandon()
         self._exchanger = self._total = None
