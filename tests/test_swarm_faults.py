@@ -24,7 +24,7 @@ from instep.swarm import new_ticket, seat
 @pytest.mark.parametrize("swap", [2, 3], ids=["sending", "reducing"])
 def test_survivors_of_a_death_in_a_round_hold_the_mean_of_its_named_contributors(victim, swap):
     def run(rank, own, meet):
-        plain, swaps = LinkGroup.swap, []
+        plain, swaps = LinkGroup.begin, []
         seat.SharedGroup = lambda group, *place: group
 
         def dying_swap(group, sends, receives):
@@ -33,9 +33,9 @@ def test_survivors_of_a_death_in_a_round_hold_the_mean_of_its_named_contributors
                 plain(group, sends[:1], [])
                 time.sleep(0.05)
                 die()
-            plain(group, sends, receives)
+            return plain(group, sends, receives)
 
-        LinkGroup.swap = dying_swap
+        LinkGroup.begin = dying_swap
         model = torch.nn.Linear(1000, 1, bias=False)
         torch.nn.init.zeros_(model.weight)
         sgd = torch.optim.SGD(model.parameters(), 1.0)

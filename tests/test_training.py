@@ -121,7 +121,7 @@ def test_kills_in_the_exchange_and_in_the_update_change_nothing(tmp_path):
         from instep.net.shared import SharedGroup
         from instep.sync.postings import Postings
 
-        swap, swaps, post = SharedGroup.swap, [], Postings.post
+        begin, swaps, post = SharedGroup.begin, [], Postings.post
 
         def die_in(place):
             if first_time(tmp_path / place):
@@ -131,7 +131,7 @@ def test_kills_in_the_exchange_and_in_the_update_change_nothing(tmp_path):
             swaps.append(1)
             if worker_name() == "w0" and len(swaps) == 2:  # Between step 1's two swaps.
                 die_in("swap")
-            swap(*arguments)
+            return begin(*arguments)
 
         def dying_post(*arguments):
             posted = post(*arguments)
@@ -144,7 +144,7 @@ def test_kills_in_the_exchange_and_in_the_update_change_nothing(tmp_path):
             if worker_name() == "w2" and optimizer.state[model[0].weight]["step"] == 6:
                 die_in("update")
 
-        SharedGroup.swap, Postings.post = dying_swap, dying_post
+        SharedGroup.begin, Postings.post = dying_swap, dying_post
         adam = noisy_job().optimizer(model)
         adam.register_step_post_hook(dying_update)
         return adam
