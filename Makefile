@@ -23,7 +23,7 @@ lint: .venv/dev-ready
 
 benchmarks: .venv/dev-ready benchmarks/.peers benchmarks/.hivemind
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt matplotlib
-	$(BIN)/python benchmarks/all.py
+	$(BIN)/python benchmarks/all.py $(ONLY)
 
 gpu: .venv/dev-ready
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no GPU')"
@@ -43,8 +43,10 @@ $(BIN)/pip:
 	$(INSTALL) ".[recipes]"
 	touch $@
 
+# pip compiles on one core. Some packages ship files that are not Python of this version.
 .venv/dev-ready: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) ".[8bit,clip,deepspeed,lm,recipes,ray,dev]"
+	$(INSTALL) ".[8bit,clip,deepspeed,lm,recipes,ray,dev]" --no-compile
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
 	touch $@ .venv/demo-ready
 
 # Horovod 0.28.1 asks for C++14, and torch's headers need 17.

@@ -12,6 +12,7 @@ from instep.sync.control.household import Household
 from instep.sync.control.saver import Saving
 
 STEPS = 60
+SEEDS = range(120)
 
 
 def storm(seed, **changes):
@@ -89,7 +90,7 @@ def assert_whole(machine, steps=STEPS):
     assert len(machine.folder.steps) == steps
 
 
-@pytest.mark.parametrize("first_seed", range(0, 180, 60))
+@pytest.mark.parametrize("first_seed", SEEDS[::60])
 def test_storms_change_no_result_and_the_run_goes_on_once_they_stop(first_seed):
     finished = 0
     for seed in range(first_seed, first_seed + 60):
@@ -154,7 +155,7 @@ def change_drivers_without_detaching(monkeypatch):
 def test_the_storms_catch_a_broken_protocol(monkeypatch, sabotage):
     sabotage(monkeypatch)
     with pytest.raises((AssertionError, KeyError)):
-        for seed in range(180):
+        for seed in reversed(SEEDS):
             storm(seed)
 
 

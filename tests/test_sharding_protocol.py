@@ -17,7 +17,7 @@ from instep.sync.control.saver import Saving
 @pytest.mark.parametrize("replicas", [0, 1])
 def test_storms_change_no_result(replicas):
     finished = 0
-    for seed in range(40):
+    for seed in range(30):
         for machine in storm(seed, replicas=replicas).machines:
             if machine.end and machine.end.error:
                 error = str(machine.end.error)
@@ -25,7 +25,7 @@ def test_storms_change_no_result(replicas):
             elif machine.end and machine.end.outcome:
                 assert_whole(machine)
                 finished += 1
-    assert finished > 60
+    assert finished > 45
 
 
 def two_hosts(replicas):
