@@ -52,7 +52,7 @@ def measure(engine: str, launches: int) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=ENGINES)
-    parser.add_argument("--launches", type=int, default=1)
+    parser.add_argument("--launches", type=int, default=3)
     arguments = parser.parse_args()
     head("Engine", "instep", "By hand", f"Ratio (target {TARGET})")
     verdict(measure(engine, arguments.launches) for engine in arguments.engines)
