@@ -39,7 +39,7 @@ def efficiency(extra: dict[str, list[float]]) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", type=int, default=SIZES)
-    parser.add_argument("--runs", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
     head("Workers", "instep, ms", "DDP, ms", f"instep's efficiency (target {TARGET:.0%})")
