@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test horovod gpu lint benchmarks
+.PHONY: demo test long horovod gpu lint benchmarks
 
 demo: .venv/demo-ready
 	$(BIN)/instep train digits --workers 3
@@ -11,6 +11,9 @@ demo: .venv/demo-ready
 test: .venv/dev-ready
 	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q --numprocesses 3 --dist loadfile
+
+long: .venv/dev-ready
+	$(BIN)/pytest -q -m long --timeout 900
 
 horovod: .venv/horovod-ready
 	$(BIN)/pytest -q -m horovod

@@ -277,6 +277,7 @@ def test_torchrun_gives_each_rank_of_a_script_the_result(shell, lab, training, d
     assert not node.processes()
 
 
+@pytest.mark.long
 def test_torchrun_on_two_nodes_restarts_after_a_kill_and_the_run_resumes(lab, training):
     nodes = lab.pair()
     agents = []
@@ -311,6 +312,7 @@ def test_srun_goes_on_without_rank_0(shell, lab, training):
     assert not node.workers()
 
 
+@pytest.mark.long
 def test_ray_replaces_the_worker_of_a_lost_node_when_another_comes(shell, lab, training):
     head, *others = nodes = lab.switch(4)
     ray = Ray(nodes)
