@@ -191,8 +191,7 @@ BAD_JOBS = {
 def test_a_bad_job_gets_a_short_error_and_leaves_no_process(shell, case):
     line, message = BAD_JOBS[case]
     job = shell.write("job.py", f"{JOB}    {line}")
-    workers = 1 if case in ("no job", "empty data", "unguarded", "argparse", "plateau") else 2
-    process = shell.run("train", job, "--workers", workers, status=1)
+    process = shell.run("train", job, "--workers", 2, status=1)
     assert re.match(f"error: .*{message}", process.err, re.DOTALL)
     assert len(process.err.splitlines()) < 12 and "digest" not in process.out
     assert not list(shell.folder.glob("runs/*/model.safetensors"))
